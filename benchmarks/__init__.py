@@ -1,0 +1,1 @@
+"""Measurements behind docs/results.md. Run them from the repository root, as `python -m benchmarks.NAME`."""

@@ -1,0 +1,227 @@
+"""Every accuracy table of docs/results.md. Stop it at any time: finished runs are kept, and others resume.
+
+  python -m benchmarks.results                      all studies
+  python -m benchmarks.results family discont       some of them
+
+Several copies may run at once and share the work. Each study prints its tables as Markdown.
+"""
+
+import argparse
+import hashlib
+import importlib
+import json
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+import common
+from benchmarks import literal
+
+Result = dict[str, Any]
+AUTHORS = " --authors-search"  # no flag of the script: `Lab.execute` swaps the search in
+
+# ---- Running and printing --------------------------------------------------------------------------------------------
+
+
+class Lab:
+    """Runs commands such as "vaes --model tc", each once, in a folder named after the command."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+
+    def dataset(self, name: str) -> str:
+        return f"--dataset {shlex.quote(getattr(self.args, name))}"
+
+    def folder(self, command: str) -> Path:
+        words = re.sub(r"\W+", "-", re.sub(r"\S*/", "", command))[:150]
+        return Path(self.args.out) / f"{words}-{hashlib.sha256(command.encode()).hexdigest()[:8]}"
+
+    def checkpoint(self, command: str) -> str:
+        return f"--checkpoint {shlex.quote(str(self.folder(command)))}"
+
+    def execute(self, command: str) -> None:
+        out = self.folder(command)
+        if (out / "results.json").exists():
+            return
+        script, *flags = shlex.split(command.replace(AUTHORS, ""))
+        flags += ["--out", str(out), "--data-dir", self.args.data_dir]
+        if not script.startswith("eval_"):
+            flags += ["--resume", "--eval-every", "0"]
+        else:
+            (out / "config.json").unlink(missing_ok=True)  # left by an evaluation that was stopped
+        print(f"running {command}", flush=True)
+        with open(f"{out}.log", "a") as log, redirect_stdout(log), redirect_stderr(log), ExitStack() as stack:
+            if AUTHORS in command:
+                stack.enter_context(mock.patch("simclr_ipirm.find_partition", literal.authors_search))
+            importlib.import_module(script).main(flags)
+
+    def run(self, arms: Mapping[str, Sequence[str]]) -> dict[str, list[Result]]:
+        """The results of each arm's commands. What another copy is running is passed over, then waited for."""
+        Path(self.args.out).mkdir(parents=True, exist_ok=True)
+        for timeout in (0, -1):
+            for command in (command for commands in arms.values() for command in commands):
+                with suppress(Timeout), FileLock(f"{self.folder(command)}.lock", timeout):
+                    self.execute(command)
+        return {arm: [json.loads((self.folder(c) / "results.json").read_text()) for c in arms[arm]] for arm in arms}
+
+
+def seeded(arms: Mapping[str, str], base: str, seeds: Sequence[int]) -> dict[str, list[str]]:
+    """Each arm's command for each seed. An arm is "script flags", and its flags follow those of `base`."""
+    parts = {name: arm.partition(" ") for name, arm in arms.items()}
+    return {name: [f"{p[0]} {base} {p[2]} --seed {seed}" for seed in seeds] for name, p in parts.items()}
+
+
+def cell(values: Sequence[float | None]) -> str:
+    if not (known := [value for value in values if value is not None]):
+        return "undefined"
+    return f"{np.mean(known):.3f}" + (f" ± {np.std(known, ddof=1):.3f}" if len(known) > 1 else "")
+
+
+def show(title: str, results: Mapping[str, Sequence[Result]], columns: Mapping[str, str]) -> None:
+    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|{' --- |' * (1 + len(columns))}")
+    for name, runs in results.items():
+        print(f"| {name} | {' | '.join(cell([run[key] for run in runs]) for key in columns.values())} |", flush=True)
+
+
+PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
+DIGITS = "--dataset cmnist --image-size 14 --limit 10000 --epochs 20 --batch-size 256"
+
+# ---- Studies ---------------------------------------------------------------------------------------------------------
+
+
+def disentanglement(lab: Lab) -> None:
+    vaes = dict(vae="VAE", beta="β-VAE", anneal="AnnealVAE", tc="β-TCVAE", factor="FactorVAE")
+    arms = {name: f"vaes --model {model}" for model, name in vaes.items()}
+    arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 3"}
+    columns = dict(DCI="dci_informativeness", IRS="irs", MOD="modularity", EXP="explicitness", LR="lr", GBT="gbt")
+    columns |= {"Average": "average", "DCI dis.": "dci_disentanglement", "MIG": "mig"}
+    for data, samples in (
+        ("--dataset cmnist", 2500),
+        (f"{lab.dataset('dsprites')} --preset dsprites --image-size 32", 1000),
+    ):
+        base = f"{data} --limit 10000 --epochs 12 --batch-size 128"
+        commands = seeded(arms, base, range(4))
+        lab.run(commands)
+        flags = f"--train-size {samples} --test-size 2500 --jobs 1"
+        scored = {
+            arm: [f"eval_disentangle {lab.checkpoint(c)} {flags}" for c in each] for arm, each in commands.items()
+        }
+        show(f"{base}; eval_disentangle {flags}; seeds 0-3", lab.run(scored), columns)
+
+
+def against_controls(lab: Lab, base: str, few_shot: str, options: Sequence[str], tuning: int, fresh: int) -> None:
+    """Choose SimCLR's τ and IP-IRM's settings by linear accuracy on validation images, then test on fresh seeds."""
+    plain = {f"SimCLR, τ={t}": f"simclr_ipirm --partition none --temperature {t}" for t in (0.1, 0.2, 0.5, 1.0)}
+    ours = {f"IP-IRM {flags}".strip(): f"simclr_ipirm --partition-every 5 {flags}".strip() for flags in ("", *options)}
+    tried = lab.run(seeded(plain | ours, f"{base} --validation", range(tuning)))
+    show(f"Validation: {base}; {tuning} seed(s)", tried, PROBES)
+    tuned, best = (max(arms, key=lambda arm: np.mean([r["linear_top1"] for r in tried[arm]])) for arms in (plain, ours))
+    arms = {"SimCLR, τ=0.5": plain["SimCLR, τ=0.5"], "IP-IRM": ours["IP-IRM"], f"Tuned: {tuned}": plain[tuned]}
+    arms |= {f"Tuned: {best}": ours[best], "The same with random partitions": f"{ours[best]} --partition random"}
+    commands = seeded(arms, base, range(100, 100 + fresh))
+    results = lab.run(commands)
+    flags = f"{few_shot} --protocol fewshot"
+    episodes = lab.run({arm: [f"eval_transfer {lab.checkpoint(c)} {flags}" for c in commands[arm]] for arm in arms})
+    merged = {arm: [a | b for a, b in zip(results[arm], episodes[arm], strict=True)] for arm in arms}
+    show(f"Test: {base}; {fresh} fresh seeds", merged, PROBES | {"5-way 5-shot": "accuracy"})
+
+
+OPTIONS = ("--lambda1 0", "--lambda1 1", "--temperature 0.2", "--temperature 1.0", "--partition-every 20")
+
+
+def digits(lab: Lab) -> None:
+    options = (*OPTIONS, "--partition-start 10 --partition-every 2")
+    against_controls(lab, DIGITS, "--dataset cmnist --limit 1000", options, tuning=2, fresh=4)
+
+
+def biased_digits(lab: Lab) -> None:
+    base = f"{DIGITS} --grey 0.2 --colour-bias 0.9 --test-colour-bias 0.1"
+    against_controls(lab, base, "--dataset cmnist --limit 1000", OPTIONS, tuning=2, fresh=4)
+
+
+def cifar(lab: Lab) -> None:
+    base = f"{lab.dataset('cifar10')} --preset cifar10 --arch convnet --image-size 16 --crop-area 0.2 --blur 0"
+    few_shot, options = f"{lab.dataset('cifar10')} --limit 1000", ("--lambda1 0", "--temperature 0.2")
+    against_controls(lab, f"{base} --limit 10000 --epochs 20", few_shot, options, tuning=1, fresh=3)
+
+
+def levers(lab: Lab) -> None:
+    """Does the gap to SimCLR open under other conditions?"""
+    conditions = {"4× the epochs": ("--epochs 80", 20), "batch 2,048": ("--batch-size 2048", 5)}
+    conditions["CNN of Table C.4"] = ("--arch cnn --image-size 16", 5)
+    arms = {}
+    for name, (flags, every) in conditions.items():
+        arms[f"{name}: SimCLR"] = f"simclr_ipirm {flags} --partition none"
+        arms[f"{name}: IP-IRM"] = f"simclr_ipirm {flags} --partition-every {every}"
+    arms["one search, with the authors' settings"] = f"simclr_ipirm --partition-every 20{AUTHORS}"
+    show(f"Validation: {DIGITS}; 2 seeds", lab.run(seeded(arms, f"{DIGITS} --validation", range(2))), PROBES)
+
+
+def family(lab: Lab) -> None:
+    methods = {"MoCo": "moco_ipirm", "SimSiam": "simsiam_ipirm", "DCL": "simclr_ipirm --loss dcl"}
+    methods |= {"HCL": "simclr_ipirm --loss hcl", "i-Mix": "simclr_ipirm --mixup 1"}
+    arms = {}
+    for name, command in methods.items():
+        arms |= {name: f"{command} --partition none", f"{name} + IP-IRM": f"{command} --partition-every 5"}
+    show(f"Test: {DIGITS}; 3 seeds", lab.run(seeded(arms | {"supervised": "supervised"}, DIGITS, range(3))), PROBES)
+
+
+def discont(lab: Lab) -> None:
+    hue = "--chunks grey+hue flip+rotate+crop"
+    for name, epochs in (("sprites", 20), ("cars3d", 12)):
+        arms = {"DisCont + swap": f"discont {hue} --lambda-swap 1 --lr 2e-3", "DisCont": "discont --lr 2e-3"}
+        arms |= {"DisCont + hue": f"discont {hue} --lr 2e-3"} if name == "sprites" else {}
+        base = f"{lab.dataset(name)} --preset {name} --width 16 --epochs {epochs}"
+        results = lab.run(seeded(arms | {"MIX": "mix --lr 1e-3"}, base, [0]))
+        for arm, (run,) in results.items():  # MIX has no colour chunk, so it gets the one that moves colour most
+            moves = [*run["transfer"].values()]
+            run |= max(moves, key=lambda scores: scores["colour_moved"]) if arm == "MIX" else moves[0]
+            run["mean"] = np.mean([value for chunk, value in run["informativeness"].items() if chunk != "unspecified"])
+            run["error"] = 100 * run["reconstruction_error"]
+        columns = {"colour moved": "colour_moved", "outline kept": "outline_kept", "informativeness": "mean"}
+        show(f"Test: {base}; seed 0", results, columns | {"100 × reconstruction error": "error"})
+
+
+def transfer(lab: Lab) -> None:
+    photos, small = (
+        f"{lab.dataset('photos')} --image-size 160",
+        f"{lab.dataset('cifar10')} --image-size 64 --limit 2000",
+    )
+    for name, data in (("photos", photos), ("CIFAR-10", small)):
+        rows = {}
+        for model in ("resnet18", "resnet50"):
+            start = f"eval_transfer --checkpoint hf:timm/{model}.a1_in1k {data} --protocol"
+            found = lab.run({protocol: [f"{start} {protocol}"] for protocol in ("knn", "linear", "fewshot", "ifsl")})
+            rows[model] = [{protocol: run["accuracy"] for protocol, (run,) in found.items()}]
+        show(f"{name}: {data}", rows, {protocol: protocol for protocol in found})
+
+
+STUDIES: dict[str, Callable[[Lab], None]] = {
+    f.__name__: f for f in (disentanglement, digits, biased_digits, cifar, levers, family, discont, transfer)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=common.Parser.Formatter)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
+    parser.add_argument("--out", default="runs/results", help="where the runs are kept")
+    parser.add_argument("--data-dir", default=common.default_data_dir(), help="where named data sets are kept")
+    for name in ("cifar10", "dsprites", "sprites", "cars3d"):
+        parser.add_argument(f"--{name}", default=name, help="a folder or .npz to use in its place")
+    parser.add_argument("--photos", default="flowers102", help="the photos of the transfer study")
+    args = parser.parse_args()
+    if unknown := [name for name in args.studies if name not in STUDIES]:
+        parser.error(f"there is no study {unknown[0]!r}; choose from {', '.join(STUDIES)}")
+    for name in args.studies or STUDIES:
+        STUDIES[name](Lab(args))
+
+
+if __name__ == "__main__":
+    main()
