@@ -99,6 +99,7 @@ DIGITS = "--dataset cmnist --image-size 14 --limit 10000 --epochs 20 --batch-siz
 def disentanglement(lab: Lab) -> None:
     vaes = dict(vae="VAE", beta="β-VAE", anneal="AnnealVAE", tc="β-TCVAE", factor="FactorVAE")
     arms = {name: f"vaes --model {model}" for model, name in vaes.items()}
+    arms["AnnealVAE"] += " --gamma 3"  # at 100, it hardly learns in a run this short
     arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 3"}
     columns = dict(DCI="dci_informativeness", IRS="irs", MOD="modularity", EXP="explicitness", LR="lr", GBT="gbt")
     columns |= {"Average": "average", "DCI dis.": "dci_disentanglement", "MIG": "mig"}
@@ -106,7 +107,7 @@ def disentanglement(lab: Lab) -> None:
         ("--dataset cmnist", 2500),
         (f"{lab.dataset('dsprites')} --preset dsprites --image-size 32", 1000),
     ):
-        base = f"{data} --limit 10000 --epochs 12 --batch-size 128"
+        base = f"{data} --limit 10000 --epochs 10 --batch-size 128"
         commands = seeded(arms, base, range(4))
         lab.run(commands)
         flags = f"--train-size {samples} --test-size 2500 --jobs 1"

@@ -1,0 +1,129 @@
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import common
+
+ROOT = Path(__file__).resolve().parents[1]
+REFERENCE = ROOT / "tests" / "reference"
+
+IPIRM = "--arch mlp --partition-start 0 --partition-every 2"
+TRAINERS = {  # the smallest form of every method
+    "simclr": f"simclr_ipirm {IPIRM}",
+    "hcl": f"simclr_ipirm {IPIRM} --loss hcl",
+    "imix": f"simclr_ipirm {IPIRM} --mixup 1",
+    "moco": f"moco_ipirm {IPIRM} --queue-size 50",
+    "simsiam": f"simsiam_ipirm {IPIRM} --projection-dim 16 --optimizer sgd",
+    "supervised": "supervised --arch cnn --mixup 0.5",
+    "tc": "vaes --model tc",
+    "factor": "vaes --model factor --arch mlp",
+    "discont": "discont --width 2 --image-size 32 --chunk-dim 4 --lambda-swap 1",
+    "mix": "mix --width 2 --num-chunks 2 --chunk-dim 4",
+}
+
+
+def words(*parts):
+    """Strings are split at spaces; paths and numbers stay whole."""
+    return [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+
+
+def run(*parts):
+    """Call a script's main in this process. Returns its results.json if --out was given."""
+    script, *argv = words(*parts)
+    importlib.import_module(script).main(argv)
+    if "--out" in argv:
+        return json.loads((Path(argv[argv.index("--out") + 1]) / "results.json").read_text())
+
+
+def refused(*parts):
+    """The one-line message with which a script stops."""
+    with pytest.raises(SystemExit) as stop:
+        run(*parts)
+    message = stop.value.code
+    assert isinstance(message, str) and message.startswith("error: ") and "\n" not in message
+    return message
+
+
+def start(*parts, **options):
+    """Start `python PARTS` with the scripts importable."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), "OMP_NUM_THREADS": "1"}
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen([sys.executable, *words(*parts)], **{"env": env, **pipes, **options})
+
+
+def finish(process):
+    output, _ = process.communicate(timeout=600)
+    assert process.returncode == 0, output
+    return output
+
+
+def data_args(dataset, *flags):
+    parser = common.Parser("test", None)
+    parser.add_data_flags()
+    return parser.parse(["--dataset", str(dataset), *words(*flags)])
+
+
+def load(dataset, *flags):
+    return common.load_data(data_args(dataset, *flags))
+
+
+def pixels(split):
+    return split.images().permute(0, 2, 3, 1).numpy()
+
+
+def patterned(labels, size=16, seed=0):
+    """Noise, with one channel brightened according to the label."""
+    images = np.random.default_rng(seed).integers(0, 100, (len(labels), size, size, 3), np.uint8)
+    images[np.arange(len(labels)), :, :, np.asarray(labels) % 3] += 150
+    return images
+
+
+def save_images(folder, images, suffix=".png"):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for i, image in enumerate(images):
+        Image.fromarray(image).save(Path(folder) / f"{i:03d}{suffix}")
+
+
+def checkpoint(folder):
+    return torch.load(Path(folder) / "checkpoint.pt", weights_only=True)
+
+
+def log(folder):
+    return [json.loads(line) for line in (Path(folder) / "log.jsonl").read_text().splitlines()]
+
+
+def assert_same_training(first, second):
+    """Two run folders hold the same bits, apart from timings."""
+    a, b = checkpoint(first), checkpoint(second)
+    for key in ("encoder", "model"):
+        torch.testing.assert_close(a[key], b[key], rtol=0, atol=0)
+    torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
+    torch.testing.assert_close(a["state"], b["state"], rtol=0, atol=0)
+    untimed = [[{k: v for k, v in row.items() if "second" not in k} for row in log(run)] for run in (first, second)]
+    assert untimed[0] == untimed[1]
+
+
+def save_encoder(path, arch="mlp", size=16, dim=8, seed=0):
+    """An untrained encoder, as a checkpoint that the evaluations open."""
+    torch.manual_seed(seed)
+    encoder = common.Encoder(common.EncoderSpec(arch, size, dim))
+    torch.save({"format": 1, "encoder_spec": vars(encoder.spec), "encoder": encoder.net.state_dict()}, path)
+    return Path(path)
+
+
+def write_stl10(root):
+    """10 labelled, 11 unlabelled and 6 test images, in the published binary format."""
+    folder = Path(root) / "stl10_binary"
+    folder.mkdir(parents=True)
+    for part, count in (("train", 10), ("unlabeled", 11), ("test", 6)):
+        patterned(range(count), 96, seed=count).transpose(0, 3, 2, 1).tofile(folder / f"{part}_X.bin")
+        if part != "unlabeled":
+            (np.arange(count) % 3 + 1).astype(np.uint8).tofile(folder / f"{part}_y.bin")

@@ -1,0 +1,149 @@
+"""The disentanglement metrics, against disentanglement_lib's values and on awkward input."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import REFERENCE, refused, run, save_encoder
+from sklearn.metrics import mutual_info_score
+
+import eval_disentangle as metrics
+
+KEYS = ("train_codes", "train_factors", "test_codes", "test_factors")
+
+
+def problem(n=120, noise=0.05):
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, (2, 3), (n, 2))
+    x = np.c_[y, np.zeros(n)] + noise * rng.normal(size=(n, 3))
+    return [x[40:], y[40:], x[:40], y[:40]]
+
+
+def evaluate(*arrays, fast=True, **options):
+    scores = metrics.evaluate(*arrays, fast=fast, jobs=1, **options)
+    json.dumps(scores, allow_nan=False)
+    assert {name for name, value in scores.items() if value is None} == set(scores["undefined"])
+    assert all(-1 <= value <= 1 + 1e-9 for value in scores.values() if isinstance(value, float))
+    return scores
+
+
+@pytest.mark.parametrize("name", ["aligned", "mixed"])
+def test_scores_match_disentanglement_lib(name):
+    ours = run("eval_disentangle --codes", REFERENCE / f"metrics_{name}.npz", "--out scores")
+    for metric, value in json.loads((REFERENCE / f"metrics_{name}.json").read_text()).items():
+        assert ours[metric] == pytest.approx(value, abs=0.02 if metric.startswith(("dci", "gbt")) else 0.005), metric
+    columns = ("dci_informativeness", "irs", "modularity", "explicitness", "lr", "gbt")
+    assert ours["average"] == pytest.approx(np.mean([ours[column] for column in columns]))
+    assert Path("scores/maps.png").exists()
+
+
+def test_mutual_information_matches_scikit_learn():
+    x, y, _, _ = problem(noise=1.0)
+    binned = [np.digitize(code, np.histogram(code, 20)[1][:-1]) for code in x.T]
+    np.testing.assert_allclose(
+        metrics.mutual_information(x, y), [[mutual_info_score(f, z) for f in y.T] for z in binned]
+    )
+
+
+@pytest.mark.parametrize("score", [metrics.beta_vae_score, metrics.factor_vae_score])
+def test_group_scores_are_one_on_a_perfect_code_and_chance_on_noise(score):
+    x, y, x_test, y_test = problem(2000)
+    assert score(x, y, x_test, y_test, points=400) == 1
+    noise = np.random.default_rng(1).normal(size=(2, len(x), 3))
+    assert score(noise[0], y, noise[1], y, points=400) == pytest.approx(0.5, abs=0.2)
+
+
+def test_groups_share_a_value_and_never_pair_a_sample_with_itself():
+    factor = np.array([5, 9, 5, 7, 9, 9])
+    groups = metrics.draw_groups(factor, 200, 4, np.random.default_rng(0))
+    assert not np.ptp(factor[groups], 1).any() and (groups[:, 0] != groups[:, 1]).all()
+    assert set(groups.ravel()) == {0, 1, 2, 4, 5}
+
+
+def test_a_seed_repeats_whatever_the_number_of_jobs():
+    arrays = problem(noise=0.5)
+    assert metrics.evaluate(*arrays, fast=True, jobs=2) == evaluate(*arrays) != evaluate(*arrays, seed=1)
+    np.testing.assert_equal(metrics.fit_trees(*arrays, jobs=2), metrics.fit_trees(*arrays, jobs=1))
+
+
+def test_fast_sap_is_exact_while_every_margin_is_violated():
+    x, y, x_test, y_test = problem(noise=0.5)
+    assert metrics.sap(x, y, x_test, y_test, fast=True) == pytest.approx(metrics.sap(x, y, x_test, y_test), abs=0.013)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_constant_codes(fast):
+    x, y, x_test, y_test = problem()
+    scores = evaluate(0 * x + 3, y, 0 * x_test + 3, y_test, fast=fast)
+    assert [scores[name] for name in ("dci_disentanglement", "irs", "modularity", "mig", "sap", "factor_vae")] == [
+        0
+    ] * 6
+    assert scores["explicitness"] == 0.5
+
+
+def test_a_constant_factor_leaves_one_and_then_none():
+    x, y, x_test, y_test = problem()
+    scores = evaluate(x, y * [0, 1], x_test, y_test * [0, 1])
+    assert set(scores["undefined"]) == {"dci_disentanglement", "modularity", "beta_vae", "factor_vae", "average"}
+    assert "factor_0 is constant" in scores["notes"][0] and scores["gbt"] == 1
+    assert set(evaluate(x, 0 * y, x_test, 0 * y_test)["undefined"].values()) == {"no factor varies"}
+
+
+def test_one_code_for_two_factors():
+    x, y, x_test, y_test = problem()
+    assert set(evaluate(x[:, :1], y, x_test[:, :1], y_test)["undefined"]) == {"dci_completeness", "mig", "sap"}
+
+
+def test_classes_absent_from_one_split():
+    x, y, x_test, y_test = problem()
+    y[0, 1], y_test[0, 1] = 7, 8
+    scores = evaluate(x, y, x_test, y_test, fast=False)
+    assert scores["explicitness"] > 0.95 and scores["lr"] > 0.95 and "only one split" in scores["notes"][0]
+    assert "no training class" in evaluate(x, y, x_test, y_test + 20)["undefined"]["explicitness"]
+
+
+def test_continuous_factors_are_binned_and_it_says_so(capsys):
+    x, _, x_test, _ = problem(400, noise=1.0)
+    np.savez("codes.npz", **dict(zip(KEYS, (x, x[:, :2], x_test, x_test[:, :2]), strict=True)))
+    assert run("eval_disentangle --codes codes.npz --fast --out scores")["mig"] > 0.5
+    assert "factor_0 is continuous, and was cut into 20 equal bins" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "key, change, message",
+    [
+        ("test_codes", lambda a: a * np.nan, "`test_codes` in codes.npz holds NaN"),
+        ("train_factors", lambda a: a[1:], "`train_codes` has 80 rows and `train_factors` has 79"),
+        ("test_codes", lambda a: a[:, :2], "3 columns"),
+        ("train_codes", lambda a: a.astype(object), "pickled"),
+        ("test_factors", None, "lacks test_factors"),
+    ],
+)
+def test_bad_codes_are_refused(key, change, message):
+    arrays = dict(zip(KEYS, problem(), strict=True))
+    array = arrays.pop(key)
+    np.savez("codes.npz", **arrays, **({key: change(array)} if change else {}))
+    assert message in refused("eval_disentangle --codes codes.npz")
+    assert not Path("runs").exists()
+
+
+def test_seeds_of_a_method_share_a_row(tiny, capsys):
+    for out, flags in dict(a="--seed 0", b="--seed 1", c="--beta 2").items():
+        run("vaes --model beta --arch mlp --epochs 1 --dataset", tiny, flags, "--out", out)
+    save_encoder("=other.pt")
+    assert "Give --dataset" in refused("eval_disentangle --checkpoint =other.pt")
+    results = run("eval_disentangle --checkpoint a b c =other.pt --fast --out scores --dataset", tiny)
+    with open("scores/table.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert [(r["method"], r["runs"]) for r in rows] == [
+        ("vaes beta beta=4.0", "2"),
+        ("vaes beta beta=2.0", "1"),
+        ("'=other.pt", "1"),
+    ]
+    values = [each["irs"] for each in results["runs"][:2]]
+    assert (float(rows[0]["irs"]), float(rows[0]["irs_std"])) == pytest.approx(
+        (np.mean(values), np.std(values, ddof=1))
+    )
+    assert f"{np.mean(values):.3f} ± " in capsys.readouterr().out

@@ -1,0 +1,141 @@
+"""The papers' networks, and opening saved encoders."""
+
+import argparse
+import json
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.testing import assert_close
+
+import common
+import simclr_ipirm
+import vaes
+
+
+@pytest.mark.parametrize(
+    "script, kind, flags, millions",
+    [
+        (vaes, vaes.VAE, "--dataset cmnist --image-size 28", 0.747),
+        (vaes, vaes.VAE, "--dataset shapes3d --image-size 64", 0.136),
+        (simclr_ipirm, simclr_ipirm.SimCLR, "--dataset cmnist --image-size 28", 0.674),
+        (simclr_ipirm, simclr_ipirm.SimCLR, "--dataset shapes3d --image-size 64", 0.120),
+    ],
+)
+def test_parameter_counts_of_tables_c1_to_c4(script, kind, flags, millions):
+    model = kind(script.parse_args(flags.split()))
+    assert round(sum(p.numel() for p in model.parameters()) / 1e6, 3) == millions
+
+
+@pytest.mark.parametrize("size, kernel", [(32, 3), (224, 7)])
+def test_small_images_get_the_small_stem(size, kernel):
+    encoder = common.Encoder.from_args(simclr_ipirm.parse_args(f"--arch resnet18 --image-size {size}".split()))
+    assert encoder.net.conv1.kernel_size == (kernel, kernel) and isinstance(encoder.net.maxpool, nn.Identity) == (
+        size == 32
+    )
+
+
+@cache
+def resnet(depth=18, small=False):
+    net = getattr(torchvision.models, f"resnet{depth}")().eval()
+    if small:
+        net.conv1, net.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
+    net.bn1.running_mean.normal_()
+    return net
+
+
+def assert_opens_as(source, net, colours=common.IMAGENET_COLOURS):
+    encoder, x = common.load_encoder(source), torch.rand(2, 3, 32, 32)
+    with torch.no_grad():
+        theirs = nn.Sequential(*[*net.children()][:-1])(torchvision.transforms.Normalize(*colours)(x)).flatten(1)
+        assert_close(encoder(x), theirs, atol=1e-3, rtol=1e-3)
+    assert not encoder.training and encoder.dim == theirs.shape[1]
+
+
+def under(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def other(state):
+    """A second network, such as a momentum encoder, that must not be the one that is loaded."""
+    return {key: torch.zeros(()).expand(value.shape) for key, value in state.items()}
+
+
+def numbered(state, numbers):
+    names = dict(zip(("conv1", "bn1", "layer1", "layer2", "layer3", "layer4"), numbers, strict=True))
+    return {re.sub(r"^\w+", lambda m: names[m[0]], key): value for key, value in state.items() if key[:2] != "fc"}
+
+
+HEAD = {"head.0.weight": torch.ones(2, 2)}
+LAYOUTS = {
+    "torchvision": lambda s: s,
+    "moco, pcl": lambda s: {"state_dict": under("module.encoder_k.", other(s)) | under("module.encoder_q.", s)},
+    "simsiam": lambda s: {"state_dict": under("module.encoder.", s) | under("module.predictor.", HEAD), "epoch": 9},
+    "insdis, pirl": lambda s: {"model": under("module.encoder.", s) | under("module.", HEAD)},
+    "dino": lambda s: {
+        "student": under("module.backbone.", other(s)),
+        "teacher": under("backbone.", s) | HEAD,
+        "args": argparse.Namespace(lr=1),
+    },
+    "solo-learn": lambda s: {"state_dict": under("momentum_backbone.", other(s)) | under("backbone.", s)},
+    "lightly": lambda s: {
+        "state_dict": under("backbone_momentum.", numbered(other(s), "014567"))
+        | under("backbone.", numbered(s, "014567"))
+    },
+    "timm": lambda s: {"state_dict": other(s), "state_dict_ema": under("module.", s)},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_other_projects_layouts(layout):
+    torch.save(LAYOUTS[layout](resnet().state_dict()), "weights.pth.tar")
+    assert_opens_as("weights.pth.tar", resnet())
+
+
+def test_the_ipirm_authors_layout():
+    net = resnet(50, small=True)
+    torch.save(under("module.f.", numbered(net.state_dict(), "013456")) | under("module.g.", HEAD), "model.pth")
+    assert_opens_as("model.pth", net, common.CIFAR_COLOURS)
+
+
+def test_safetensors_and_the_hubs_normalisation(monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    pytest.importorskip("safetensors.torch").save_file(resnet().state_dict(), "model.safetensors")
+    assert_opens_as("model.safetensors", resnet())
+    Path("config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.5] * 3}}))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda repository, name: {"owner/model": name}[repository])
+    assert_opens_as("hf:owner/model", resnet(), ([0.5] * 3, [0.5] * 3))
+    with pytest.raises(common.UserError, match="cannot fetch hf:owner/other"):
+        common.load_encoder("hf:owner/other")
+
+
+def test_nothing_is_left_random():
+    state = resnet().state_dict()
+    cases = {
+        "lacks weights layer3.1.bn2.bias": {k: v for k, v in state.items() if k != "layer3.1.bn2.bias"},
+        "lacks weights layer4.1": {k: v for k, v in state.items() if not k.startswith("layer4.1")},
+        "wrong shape for weights bn1.bias": state | {"bn1.bias": torch.ones(3)},
+        "no ResNet": HEAD,
+    }
+    for message, broken in cases.items():
+        torch.save(broken, "broken.pt")
+        with pytest.raises(common.UserError, match=message):
+            common.load_encoder("broken.pt")
+    with pytest.raises(common.UserError, match="no checkpoint at absent.pt"):
+        common.load_encoder("absent.pt")
+
+
+def test_a_pickled_object_is_not_run():
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    torch.save({"model": MakesAFolder()}, "object.pt")
+    with pytest.raises(common.UserError, match="object.pt"):
+        common.load_encoder("object.pt")
+    assert not Path("ran").exists()

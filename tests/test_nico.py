@@ -1,0 +1,83 @@
+"""nico_ood.py: the split, the loss and a whole run."""
+
+import json
+import math
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import patterned, refused, run, save_encoder, save_images
+
+import common
+import nico_ood as nico
+
+
+def test_the_split_of_table_c5():
+    tree = {
+        name: {context: [f"{name}/{context}/{i}" for i in range(250)] for context in [*row.split(", "), "unused"]}
+        for name, row in nico.TABLE_C5.items()
+    }
+    rows = nico.build_split(tree, 0.02, 50, 100)
+    counts = Counter((row["class"], row["context"], row["part"]) for row in rows)
+    cat = ["on snow", "at home", "in street", "walking", "in river", "in cage", "eating"]
+    assert [counts["cat", context, "train"] for context in cat] == [200, 104, 54, 28, 14, 7, 4]
+    assert {counts["cat", context, "seen"] for context in cat} == {50}
+    assert [c for n, c, part in counts if (n, part) == ("cat", "zero_shot")] == ["in water", "on grass", "on tree"]
+    assert Counter(row["part"] for row in rows) == {"train": 4110, "seen": 3500, "zero_shot": 3000}
+    assert len({row["file"] for row in rows}) == len(rows)
+    del tree["bear"]["eating grass"]
+    with pytest.raises(common.UserError, match="bear/eating grass"):
+        nico.build_split(tree, 0.02, 50, 100)
+
+
+def test_other_spellings_of_the_nico_folder():
+    for folder in ("Dog/on_grass", "cat/In Water"):
+        save_images(f"NICO/animals/{folder}", patterned([0]))
+    assert {name: list(each) for name, each in nico.read_tree(Path("NICO")).items()} == {
+        "cat": ["in water"],
+        "dog": ["on grass"],
+    }
+
+
+def test_the_supervised_contrastive_loss_matches_its_formula():
+    z, labels = torch.randn(10, 4), torch.tensor([0, 0, 0, 1, 2] * 2)
+    total = 0
+    for i in range(10):
+        each = {j: math.exp(F.cosine_similarity(z[i], z[j], 0) / 0.1) for j in range(10) if j != i}
+        positives = [j for j in each if labels[j] == labels[i]]
+        total -= sum(math.log(each[j] / sum(each.values())) for j in positives) / len(positives)
+    assert nico.supervised_contrastive_loss(z, labels, 0.1).item() == pytest.approx(total / 10, rel=1e-5)
+
+
+def test_the_schedule_and_the_augmentation():
+    args = nico.parse_args("--checkpoint x --dataset x".split())
+    assert [nico.learning_rate(t, args) for t in (1, 2, 80, 80.1, 121)] == pytest.approx([0.1, 0.2, 0.2, 0.04, 0.008])
+    x = torch.rand(2, 3, 14, 14)
+    moved = nico.augment(x, torch.tensor([[0.5, 0, 0.5, 0.5], [0.5, 1, 1, 0.5]]))  # a flip; a shift of 16/224
+    torch.testing.assert_close(moved, torch.stack([x[0].flip(2), F.pad(x[1, :, :, 1:], (0, 1))]))
+
+
+def test_the_headline_is_the_last_epoch():
+    test = [{"part": "seen", "context": "a"}, {"part": "zero_shot", "context": "b"}]
+    scores = nico.summarise(torch.tensor([[1, 1], [1, 0]]).numpy(), test)
+    assert [scores[key] for key in ("accuracy", "seen_accuracy", "zero_shot_accuracy")] == [0.5, 1, 0]
+    assert (scores["best_test_epoch"], scores["best_test_epoch_accuracy"]) == (1, 1)
+
+
+def test_any_tree():
+    for label in range(3):
+        for c, context in enumerate(("day", "$night$", "fog")):
+            save_images(f"tree/{label}/{context}", patterned([label] * 8, seed=c))
+    shutil.copy("tree/0/day/000.png", "tree/0/fog/copy.png")
+    Path("tree/0/day/broken.jpg").touch()
+    start = "nico_ood --dataset tree --epochs 30 --checkpoint", save_encoder("encoder.pt", dim=32), "--skip-bad-images"
+    assert "Lower --test-seen" in refused(*start)
+    results = run(*start, "--test-seen 2 --test-unseen 9 --out run")
+    assert results["zero_shot_accuracy"] == 1 and results["linear"]["accuracy"] > 0.9
+    rows = json.loads(Path("run/split.json").read_text())
+    assert Counter(row["part"] for row in rows) == {"train": 3 * (6 + 1), "seen": 12, "zero_shot": 24}
+    assert len({Path("tree", row["file"]).read_bytes() for row in rows}) == len(rows)
+    assert Path("run/contexts.png").exists()

@@ -1,0 +1,66 @@
+"""kNN, the linear probe, and the picture of a partition."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import data_args, load, patterned
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.preprocessing import StandardScaler
+
+import common
+
+
+def blobs(n):
+    labels = torch.arange(n) % 4
+    return torch.randn(n, 6) + torch.eye(6)[labels], labels
+
+
+@pytest.mark.parametrize("k", [5, 200])
+def test_knn_matches_scikit_learn_even_with_k_above_the_training_set(k):
+    (train, labels), (test, _) = blobs(60), blobs(30)
+    theirs = KNeighborsClassifier(min(k, 60), metric="cosine", weights=lambda d: np.exp(-d / 0.1)).fit(train, labels)
+    ours = common.knn_scores(train, labels, test, 4, k)
+    np.testing.assert_allclose(ours / ours.sum(1, keepdim=True), theirs.predict_proba(test), atol=1e-4)
+
+
+def test_the_linear_probe_matches_scikit_learn():
+    (train, labels), (test, _) = blobs(200), blobs(30)
+    train[:, 5] = 7
+    scaler = StandardScaler().fit(train)
+    theirs = LogisticRegression(tol=1e-8).fit(scaler.transform(train), labels).predict_proba(scaler.transform(test))
+    np.testing.assert_allclose(common.linear_scores(train, labels, test, 4).softmax(1), theirs, atol=5e-3)
+
+
+def test_top_k():
+    scores = torch.arange(7.0).expand(4, -1)
+    assert common.top_k(scores, torch.tensor([6, 5, 2, 1]), "x") == {"x_top1": 0.25, "x_top5": 0.75}
+
+
+def test_features_are_taken_in_eval_mode(tiny):
+    encoder, split = common.Encoder(common.EncoderSpec("cnn", 16)), load(tiny).train
+    before = {key: value.clone() for key, value in encoder.state_dict().items()}
+    features = common.features(encoder, split, data_args(tiny))
+    assert encoder.training
+    torch.testing.assert_close(encoder.state_dict(), before)
+    torch.testing.assert_close(features[:1], encoder.eval()(split.images([0]) / 255))
+
+
+@pytest.mark.parametrize("n, sizes", [(40, [16, 16, 8]), (33, [16, 17]), (5, [5])])
+def test_a_short_last_batch_is_kept(n, sizes):
+    split = common.Split.of(patterned(range(n)))
+    found = list(common.batches(split, 16, data_args("cdigits"), shuffle=True))
+    assert [len(index) for index, _ in found] == sizes
+    assert sorted(torch.cat([index for index, _ in found]).tolist()) == list(range(n))
+    assert all(torch.equal(images, split.images(index.numpy())) for index, images in found)
+
+
+def test_agreement_and_names_that_look_like_mathematics():
+    factors = {"two": [0, 0, 0, 0, 0, 1], r"$\bad{$": [0, 0, 1, 1, 2, 2]}
+    data = common.Data(common.Split.of(patterned(range(6)), factors))
+    data.values = {"two": ["a", "b"], r"$\bad{$": [r"$\frac$", "_x", "猫"]}
+    agreement = common.describe_sides(Path("sides.png"), data, torch.tensor([1, 1, 1, 0, 0, 0]), "title")
+    assert agreement == pytest.approx({"two": 4 / 6, r"$\bad{$": 5 / 6})
+    assert Path("sides.png").read_bytes().startswith(b"\x89PNG")

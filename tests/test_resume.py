@@ -1,0 +1,127 @@
+"""Exact resume, and what is kept when a run fails."""
+
+import errno
+import itertools
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TRAINERS, assert_same_training, checkpoint, log, refused, run, start
+
+import common
+import simclr_ipirm
+
+QUICK = "simclr_ipirm --arch mlp --partition none --batch-size 16 --out run --dataset"
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes most of a tiny run's time."""
+    for name in ("plot_curves", "report_chunks", "describe_sides"):
+        monkeypatch.setattr(common, name, lambda *_: {})
+    monkeypatch.setattr("vaes.draw", lambda *_: None)
+
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+
+
+def fail_while_saving(patch, epoch, error):
+    """Raise once that epoch's checkpoint is written but not yet in place."""
+    sync, saves = os.fsync, itertools.count(1)
+
+    def failing(descriptor):
+        if any(Path().glob("*/.checkpoint.pt.partial")) and next(saves) == epoch:
+            raise error
+        sync(descriptor)
+
+    patch.setattr(os, "fsync", failing)
+
+
+@pytest.mark.parametrize("method", TRAINERS)
+def test_a_resumed_run_has_the_same_bits(method, tiny, monkeypatch):
+    command = TRAINERS[method], "--dataset", tiny, "--epochs 3 --batch-size 16 --eval-every 2 --out"
+    whole = run(*command, "whole")
+    with monkeypatch.context() as patch:
+        fail_while_saving(patch, 2, KeyboardInterrupt)
+        assert "interrupted" in refused(*command, "broken")
+    assert checkpoint("broken")["epoch"] == 1
+    assert run(*command, "broken --resume") == whole
+    assert_same_training("whole", "broken")
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_real_signal(how, tiny):
+    command = "simclr_ipirm --arch mlp --partition none --batch-size 8 --dataset", tiny, "--out"
+    process = start("-m", *command, "broken --epochs 10000", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
+    while process.poll() is None and not Path("broken/log.jsonl").exists():
+        time.sleep(0.01)
+    process.send_signal(how)
+    output, _ = process.communicate()
+    assert process.returncode and "Traceback" not in output and ("--resume" in output) == (how == signal.SIGINT)
+    epochs = checkpoint("broken")["epoch"] + 2
+    run(*command, "broken --resume --epochs", epochs)
+    run(*command, "whole --epochs", epochs)
+    assert_same_training("whole", "broken")
+
+
+def test_a_torn_log_is_mended_and_more_epochs_are_allowed(tiny):
+    run(QUICK, tiny, "--epochs 2")
+    Path("run/log.jsonl").write_text(Path("run/log.jsonl").read_text()[:-20])
+    run(QUICK, tiny, "--epochs 3 --resume")
+    assert [row["epoch"] for row in log("run")] == [1, 2, 3]
+
+
+def test_a_run_is_never_overwritten(tiny):
+    run(QUICK, tiny, "--epochs 2")
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    assert "already holds a run" in refused(QUICK, tiny)
+    assert "already holds a run" in refused("eval_transfer --checkpoint run --out run --dataset", tiny)
+    assert "--lr was 0.001 and is now 0.5" in refused(QUICK, tiny, "--resume --lr 0.5")
+    assert "--dataset was" in refused(QUICK, "cdigits --resume")
+    assert "cannot be fewer" in refused(QUICK, tiny, "--resume --epochs 1")
+    assert "run of simclr_ipirm.py" in refused("vaes --out run --resume --dataset", tiny)
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+
+
+def test_without_out_each_run_gets_a_folder_and_resume_takes_the_last(tiny):
+    for flags in ("--epochs 1", "--epochs 1", "--epochs 2 --resume"):
+        run("vaes --dataset", tiny, flags)
+    assert [len(log(f"runs/vaes-tiny-{n}")) for n in (1, 2)] == [1, 2]
+
+
+def test_a_full_disk(tiny, monkeypatch):
+    fail_while_saving(monkeypatch, 2, OSError(errno.ENOSPC, "No space left on device"))
+    assert "disk is full" in refused(QUICK, tiny)
+    assert checkpoint("run")["epoch"] == 1 and not list(Path("run").glob(".*"))
+
+
+def test_a_non_finite_loss(tiny, monkeypatch):
+    run(QUICK, tiny, "--epochs 1")
+    before, step = Path("run/checkpoint.pt").read_bytes(), simclr_ipirm.step_loss
+    monkeypatch.setattr(simclr_ipirm, "step_loss", lambda *arguments: [v * torch.nan for v in step(*arguments)])
+    assert "non-finite loss in epoch 2" in refused(QUICK, tiny, "--resume")
+    assert Path("run/checkpoint.pt").read_bytes() == before
+
+
+def test_damaged_and_newer_checkpoints(tiny):
+    run(QUICK, tiny, "--epochs 1")
+    path, saved = Path("run/checkpoint.pt"), checkpoint("run")
+    good = path.read_bytes()
+    middle = len(good) // 2
+    for damaged in (b"", good[:middle], good[:middle] + bytes(64) + good[middle + 64 :]):
+        path.write_bytes(damaged)
+        assert "run/checkpoint.pt is damaged" in refused(QUICK, tiny, "--resume")
+    torch.save(saved | {"format": common.FORMAT + 1}, path)
+    assert f"run/checkpoint.pt has format {common.FORMAT + 1}" in refused(QUICK, tiny, "--resume")
+
+
+def test_the_run_folder_and_tensorboard(tiny):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run(QUICK, tiny, "--epochs 2 --tensorboard --precision bf16")
+    assert json.loads(Path("run/config.json").read_text())["settings"] == checkpoint("run")["settings"]
+    scalars = events.EventAccumulator("run/tensorboard").Reload().Scalars("loss")
+    assert [event.value for event in scalars] == pytest.approx([row["loss"] for row in log("run")])

@@ -1,0 +1,80 @@
+"""What holds for every script: layout, help and bad flags."""
+
+import ast
+import importlib
+import os
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, finish, refused, run, start
+
+SCRIPTS = sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "common")
+
+
+@pytest.mark.parametrize("name", [*SCRIPTS, "common"])
+def test_no_file_imports_a_script(name):
+    nodes = list(ast.walk(ast.parse((ROOT / f"{name}.py").read_text())))
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert not {module.split(".")[0] for module in imported} & {*SCRIPTS, "benchmarks"}
+
+
+def test_every_script_is_packaged():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert sorted(project["tool"]["setuptools"]["py-modules"]) == sorted([*SCRIPTS, "common"])
+    assert sorted(project["project"]["scripts"].values()) == [f"{name}:main" for name in SCRIPTS]
+
+
+def test_a_script_runs_beside_common_alone_and_fails_without_a_traceback(tiny):
+    for name in ("common.py", "supervised.py"):
+        shutil.copy(ROOT / name, name)
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    assert "linear_top1" in finish(start("supervised.py --arch mlp --epochs 1 --out run --dataset", tiny, env=env))
+    process = start("supervised.py --dataset cifar-10", env=env)
+    (line,) = process.communicate()[0].splitlines()
+    assert process.returncode == 1 and "Did you mean cifar10?" in line and "shapes3d" in line
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_help_has_defaults_and_examples(name, capsys):
+    with pytest.raises(SystemExit) as stop:
+        run(name, "--help")
+    text = capsys.readouterr().out
+    assert stop.value.code == 0 and "(default: 0)" in " ".join(text.split()) and f"python {name}.py" in text
+
+
+def test_the_commands_in_the_docs_parse():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("*.py")]
+    text = "\n".join(re.sub(r"\\+\n *", "", page.read_text()) for page in pages)
+    commands = re.findall(r"(?:python|torchrun[^\n`|]*?) (\w+)\.py((?: [^\s`|#]+)*)", text)
+    assert len(commands) > 30
+    for name, flags in commands:
+        importlib.import_module(name).parse_args(shlex.split(flags))
+
+
+@pytest.mark.parametrize(
+    "command, cause",
+    [
+        ("simclr_ipirm --epochs 0", "--epochs"),
+        ("simclr_ipirm --batch-size 1", "--batch-size"),
+        ("simclr_ipirm --temperature 0", "--temperature"),
+        ("simclr_ipirm --lr nan", "--lr"),
+        ("simclr_ipirm --image-size 5000", "to 1024"),
+        ("simclr_ipirm --arch vgg16", "at least 32"),
+        ("simclr_ipirm --mixup 1 --loss hcl", "--mixup"),
+        ("simclr_ipirm --device cuda:99", "no device cuda:99"),
+        ("simclr_ipirm --dataset cifar10 --colour-bias 0.9", "only to cdigits and cmnist"),
+        ("moco_ipirm --queue-size 0", "--queue-size"),
+        ("vaes --beta 2", "applies only to"),
+        ("mix --image-size 48", "multiple of 32"),
+        ("eval_disentangle", "--checkpoint or --codes"),
+        ("eval_transfer --checkpoint absent --dataset cdigits", "no checkpoint at absent"),
+    ],
+)
+def test_impossible_flags(command, cause):
+    assert cause in refused(command)
+    assert not Path("runs").exists()

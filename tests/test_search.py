@@ -1,0 +1,82 @@
+"""The partition search, which stands in three scripts."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, TRAINERS, checkpoint, run
+
+import moco_ipirm
+import simclr_ipirm
+import simsiam_ipirm
+from benchmarks import literal
+
+
+def agreement(found, planted):
+    share = (found == planted).double().mean().item()
+    return max(share, 1 - share)
+
+
+def planted(n, share=0.5):
+    side = (torch.rand(n) < share).long()
+    z = torch.randn(n, 16)
+    z[:, 0] = 3 * (2 * side - 1)
+    return z + 0.3 * torch.randn(n, 16), z + 0.3 * torch.randn(n, 16), side
+
+
+def test_the_three_copies_are_identical():
+    sources = [(ROOT / f"{name}_ipirm.py").read_text() for name in ("simclr", "moco", "simsiam")]
+    copies = {source[source.index("# From here to") : source.index("# ---- Training")] for source in sources}
+    assert len(copies) == 1 and "def find_partition" in copies.pop()
+
+
+@pytest.mark.parametrize("script", [simclr_ipirm, moco_ipirm])
+@pytest.mark.parametrize("share", [0.5, 0.38])
+def test_a_planted_partition_is_recovered(script, share):
+    z1, z2, side = planted(601, share)
+    found = script.find_partition(z1, z2)
+    assert found.shape == (601,) and set(found.tolist()) == {0, 1}
+    assert agreement(found, side) > 0.98
+
+
+def test_simsiam_splits_easy_images_from_hard_ones():
+    side = torch.arange(300) % 2
+    error1, error2 = 0.2 + side + 0.1 * torch.rand(2, 300)
+    assert agreement(simsiam_ipirm.find_partition(error1, error2), side) > 0.98
+
+
+def test_sizes_stay_near_two_to_one():
+    z1, z2, _ = planted(600, share=0.03)
+    assert 0.25 < simclr_ipirm.find_partition(z1, z2).double().mean() < 0.75
+
+
+@pytest.mark.parametrize("n", [2, 3, 7])
+def test_a_few_images_can_be_searched(n):
+    found = simclr_ipirm.find_partition(torch.randn(n, 4), torch.randn(n, 4))
+    assert len(found) == n and set(found.tolist()) <= {0, 1}
+
+
+def test_the_objective_is_at_least_the_authors():
+    z1, z2, _ = planted(300, share=0.45)
+    risk = simclr_ipirm.search_risks
+    sides = torch.stack([simclr_ipirm.find_partition(z1, z2), literal.authors_search(z1, z2, risk=risk)], 1)
+    ours, theirs = simclr_ipirm.score_partitions(z1, z2, sides, risk, 0.5)
+    assert ours >= theirs - 1e-5
+
+
+def test_labels_reach_neither_training_nor_the_search(tiny):
+    arrays = dict(np.load(tiny))
+    np.savez("relabelled.npz", **arrays | {"y_train": np.random.default_rng(0).permutation(arrays["y_train"])})
+    for out, dataset in (("a", tiny), ("b", "relabelled.npz")):
+        run(TRAINERS["simclr"], "--epochs 2 --dataset", dataset, "--out", out)
+    torch.testing.assert_close(checkpoint("a")["encoder"], checkpoint("b")["encoder"], rtol=0, atol=0)
+    assert torch.equal(checkpoint("a")["state"]["sides"], checkpoint("b")["state"]["sides"])
+
+
+@pytest.mark.parametrize("method", ["simclr", "moco", "simsiam"])
+def test_random_partitions_the_newest_few_and_none(method, tiny):
+    start = TRAINERS[method], "--dataset", tiny, "--epochs 3 --partition-every 1"
+    results = run(*start, "--partition random --max-partitions 2 --out random")
+    assert [(p["epoch"], round(p["share"], 1)) for p in results["partitions"]] == [(0, 0.5), (1, 0.5), (2, 0.5)]
+    assert checkpoint("random")["state"]["sides"].shape == (37, 2)
+    assert run(*start, "--partition none --out none")["partitions"] == []
+    assert [row["penalty"] for row in checkpoint("none")["log"]] == [0, 0, 0]

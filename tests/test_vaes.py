@@ -1,0 +1,100 @@
+"""The five VAE losses, and the faults that other ports have."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import log, refused, run
+from torch.distributions import Bernoulli, Normal, kl_divergence
+from torch.testing import assert_close
+
+import vaes
+
+MODELS = ("vae", "beta", "anneal", "tc", "factor")
+
+
+def step(name, x, noise, index, ramp=0.5):
+    args = vaes.parse_args(f"--model {name} --arch cnn --image-size 16".split())
+    torch.manual_seed(1)
+    model = vaes.VAE(args).double()
+    return model, *vaes.step_loss(model, model, x, noise, index, 100, ramp, args)
+
+
+def batch():
+    return torch.rand(6, 3, 16, 16).double(), torch.randn(6, 10).double(), torch.arange(6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_loss_matches_its_formula(name):
+    x, noise, index = batch()
+    model, _, logged = step(name, x, noise, index)
+    mean, log_variance = model.encoder.outputs(x).chunk(2, 1)
+    q = Normal(mean, (log_variance / 2).exp())
+    z = mean + q.scale * noise
+    r = -Bernoulli(logits=model.decoder(z), validate_args=False).log_prob(x).sum() / 6
+    kl = kl_divergence(q, Normal(0, 1)).sum() / 6
+    if name == "tc":
+        expected = r
+        for i in range(6):
+            weights = torch.tensor([1 / 100 if j == i else 99 / 100 / 5 for j in range(6)], dtype=torch.float64)
+            density = q.log_prob(z[i]).exp()  # q(z_id | x_j), j×d
+            joint, marginals = (weights @ density.prod(1)).log(), (weights @ density).log().sum()
+            prior = Normal(0, 1).log_prob(z[i]).sum()
+            expected = (
+                expected + (density[i].log().sum() - joint + 6 * (joint - marginals) + 0.5 * (marginals - prior)) / 6
+            )
+    elif name == "factor":
+        real = model.discriminator(z).softmax(1)[:, 0]
+        expected = r + kl + 0.5 * 6 * (real / (1 - real)).log().mean()
+    else:
+        expected = {"vae": r + 0.5 * kl, "beta": r + 0.5 * 4 * kl, "anneal": r + 100 * (kl - 12.5).abs()}[name]
+    assert_close(logged["loss"], expected)
+    assert_close(logged["kl_per_dimension"].sum(), kl)
+
+
+def test_total_correlation_is_zero_on_independent_latents_and_right_on_dependent_ones():
+    def estimate(mean, variance):
+        z = mean + variance**0.5 * torch.randn_like(mean)
+        return vaes.kl_terms(z, mean, torch.full_like(mean, math.log(variance)), torch.arange(len(z)), 50_000)[1]
+
+    assert estimate(torch.zeros(256, 10), 1.0) == pytest.approx(0, abs=1e-4)
+    assert estimate(0.5 * torch.randn(256, 10), 0.75) == pytest.approx(0, abs=0.1)
+    correlation = 1 / 1.25
+    assert estimate(torch.randn(1000, 1).repeat(1, 2), 0.25) == pytest.approx(
+        -math.log(1 - correlation**2) / 2, abs=0.08
+    )
+
+
+def test_the_discriminator_and_the_encoder_do_not_train_each_other():
+    model, total, logged = step("factor", *batch())
+    encoder, discriminator = list(model.encoder.parameters()), list(model.discriminator.parameters())
+
+    def gradient(loss, weights):
+        return torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
+
+    assert all(g is None for g in gradient(logged["discriminator"], encoder) + gradient(logged["loss"], discriminator))
+    assert_close(gradient(total, encoder), gradient(logged["loss"], encoder))
+    assert gradient(logged["total_correlation"], encoder)[0].any() and gradient(total, discriminator)[0].any()
+
+
+def test_the_discriminators_loss():
+    discriminator, z, order = torch.nn.Linear(3, 2), torch.randn(8, 3), torch.rand(8, 3).argsort(0)
+    permuted = torch.stack([z[order[:, d], d] for d in range(3)], 1)
+    theirs = F.cross_entropy(discriminator(torch.cat([z, permuted])), torch.arange(16) // 8)
+    assert_close(vaes.adversarial_terms(discriminator, z, order)[1], theirs)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_duplicated_batch_gives_the_same_loss(name):
+    once = batch()
+    assert_close(step(name, *(torch.cat([part, part]) for part in once))[2]["loss"], step(name, *once)[2]["loss"])
+
+
+def test_annealing_completes_and_the_pictures_are_drawn(tiny, tmp_path):
+    start = "vaes --model anneal --epochs 4 --batch-size 8 --dataset", tiny
+    assert len(run(*start, "--out run")["kl_per_dimension"]) == 10
+    ramps = [row["ramp"] for row in log("run")]
+    assert ramps[0] < ramps[1] < ramps[2] == ramps[3] == 1
+    assert {p.stem for p in tmp_path.glob("run/*.png")} == {"curves", "reconstructions", "samples", "traversals"}
+    assert "never ends" in refused(*start, "--anneal-steps 1000")
