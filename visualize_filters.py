@@ -44,7 +44,7 @@ def parse_args(argv: common.Argv = None) -> Args:
 
 def convolutions(encoder: Encoder) -> dict[str, tuple[nn.Conv2d, nn.Module]]:
     """By name: each convolution that a ReLU follows, and the module whose output that ReLU gets."""
-    found = {}
+    found: dict[str, tuple[nn.Conv2d, nn.Module]] = {}
     for prefix, parent in encoder.net.named_modules():
         children = list(parent.named_children())
         for (name, conv), (_, after) in zip(children, children[1:], strict=False):

@@ -114,12 +114,17 @@ def disentanglement(lab: Lab) -> None:
         scored = {
             arm: [f"eval_disentangle {lab.checkpoint(c)} {flags}" for c in each] for arm, each in commands.items()
         }
-        show(f"{base}; eval_disentangle {flags}; seeds 0-3", lab.run(scored), columns)
+        exact = lab.run(scored)
+        show(f"{base}; eval_disentangle {flags}; seeds 0-3", exact, columns)
+        fast = lab.run({arm: [f"{each[0]} --fast"] for arm, each in scored.items()})
+        keys = ("dci_disentanglement", "dci_completeness", "gbt", "lr", "sap", "beta_vae", "factor_vae", "average")
+        moves = [{key: fast[arm][0][key] - exact[arm][0][key] for key in keys} for arm in arms]
+        show("What --fast adds, over the seven methods at seed 0", {"change": moves}, {key: key for key in keys})
 
 
 def against_controls(lab: Lab, base: str, few_shot: str, options: Sequence[str], tuning: int, fresh: int) -> None:
     """Choose SimCLR's τ and IP-IRM's settings by linear accuracy on validation images, then test on fresh seeds."""
-    plain = {f"SimCLR, τ={t}": f"simclr_ipirm --partition none --temperature {t}" for t in (0.1, 0.2, 0.5, 1.0)}
+    plain = {f"SimCLR, τ={t}": f"simclr_ipirm --partition none --temperature {t}" for t in (0.1, 0.2, 0.3, 0.5, 1.0)}
     ours = {f"IP-IRM {flags}".strip(): f"simclr_ipirm --partition-every 5 {flags}".strip() for flags in ("", *options)}
     tried = lab.run(seeded(plain | ours, f"{base} --validation", range(tuning)))
     show(f"Validation: {base}; {tuning} seed(s)", tried, PROBES)
@@ -168,7 +173,7 @@ def levers(lab: Lab) -> None:
 def family(lab: Lab) -> None:
     methods = {"MoCo": "moco_ipirm", "SimSiam": "simsiam_ipirm", "DCL": "simclr_ipirm --loss dcl"}
     methods |= {"HCL": "simclr_ipirm --loss hcl", "i-Mix": "simclr_ipirm --mixup 1"}
-    arms = {}
+    arms: dict[str, str] = {}
     for name, command in methods.items():
         arms |= {name: f"{command} --partition none", f"{name} + IP-IRM": f"{command} --partition-every 5"}
     show(f"Test: {DIGITS}; 3 seeds", lab.run(seeded(arms | {"supervised": "supervised"}, DIGITS, range(3))), PROBES)

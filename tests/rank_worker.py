@@ -32,8 +32,8 @@ def first_steps(data, out):
     gradients = {}
 
     def keep(optimizer, *_):
-        taken = [p.grad.flatten() for group in optimizer.param_groups for p in group["params"]]
-        gradients.setdefault(name, torch.cat(taken))
+        if name not in gradients:
+            gradients[name] = torch.cat([p.grad.flatten() for group in optimizer.param_groups for p in group["params"]])
 
     def affine(self, x):
         return x if self.weight is None else (x.transpose(1, -1) * self.weight + self.bias).transpose(1, -1)
