@@ -100,14 +100,14 @@ def disentanglement(lab: Lab) -> None:
     vaes = dict(vae="VAE", beta="β-VAE", anneal="AnnealVAE", tc="β-TCVAE", factor="FactorVAE")
     arms = {name: f"vaes --model {model}" for model, name in vaes.items()}
     arms["AnnealVAE"] += " --gamma 3"  # at 100, it hardly learns in a run this short
-    arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 3"}
+    arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 2"}
     columns = dict(DCI="dci_informativeness", IRS="irs", MOD="modularity", EXP="explicitness", LR="lr", GBT="gbt")
     columns |= {"Average": "average", "DCI dis.": "dci_disentanglement", "MIG": "mig"}
     for data, samples in (
         ("--dataset cmnist", 2500),
         (f"{lab.dataset('dsprites')} --preset dsprites --image-size 32", 1000),
     ):
-        base = f"{data} --limit 10000 --epochs 10 --batch-size 128"
+        base = f"{data} --limit 10000 --epochs 8 --batch-size 128"
         commands = seeded(arms, base, range(4))
         lab.run(commands)
         flags = f"--train-size {samples} --test-size 2500 --jobs 1"
@@ -160,7 +160,7 @@ def cifar(lab: Lab) -> None:
 
 def levers(lab: Lab) -> None:
     """Does the gap to SimCLR open under other conditions?"""
-    conditions = {"4× the epochs": ("--epochs 80", 20), "batch 2,048": ("--batch-size 2048", 5)}
+    conditions = {"3× the epochs": ("--epochs 60", 15), "batch 2,048": ("--batch-size 2048", 5)}
     conditions["CNN of Table C.4"] = ("--arch cnn --image-size 16", 5)
     arms = {}
     for name, (flags, every) in conditions.items():

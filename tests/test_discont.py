@@ -83,17 +83,18 @@ def test_the_step_matches_equations_3_to_7():
     (z, log_variance), (a, _) = model.encode(x), model.encode(augmented)
     q = Normal(z[:, 2], (log_variance / 2).exp())
     sampled = torch.cat([z[:, :2], (q.mean + q.scale * noise)[:, None]], 1)
-    swapped, moved = sampled.clone(), 0
+    swapped, copy, moved = sampled.clone(), torch.cat([a[:, :2], sampled[:, 2:]], 1), 0
     for i in range(6):
         moved = moved + (z[i, 2] - a[i, 2]).square().sum()
         for j in (j for j in range(2) if not mask[i, j]):
-            moved, swapped[i, j] = moved + (z[i, j] - a[i, j]).square().sum(), a[i, j]
+            moved = moved + (z[i, j] - a[i, j]).square().sum()
+            swapped[i, j], copy[i, j] = a[i, j], z[i, j]
     terms = dict(
         reconstruction=F.mse_loss(model.decoder(sampled), x, reduction="sum") / 6,
         kl=kl_divergence(q, Normal(0, 1)).sum() / 6,
         centre=literal.centre_loss(model.project(z[:, :2]), context),
         augment=moved / 6,
-        swap=F.mse_loss(model.decoder(swapped), x, reduction="sum") / 6,
+        swap=F.mse_loss(model.decoder(torch.cat([swapped, copy])), torch.cat([x, augmented]), reduction="sum") / 6,
     )
     total = sum(weight * term for weight, term in zip((1, 2, 3, 5, 7), terms.values(), strict=True))
     assert_close(ours, terms | {"loss": total}, rtol=1e-4, atol=1e-6)
