@@ -72,7 +72,7 @@ def sensitivity(plain: Tensor, augmented: Tensor) -> Tensor:
 
 
 def choose_filters(weights: Tensor, sensitive: Tensor, drop: float, clusters: int, seed: int) -> tuple[list[int], int]:
-    """The filter nearest to each k-means centre of the least sensitive ones, and how many those are."""
+    """The most central member of each k-means cluster of the least sensitive filters, and how many those are."""
     from sklearn.cluster import KMeans
 
     alive = int(sensitive.isfinite().sum())
@@ -82,7 +82,9 @@ def choose_filters(weights: Tensor, sensitive: Tensor, drop: float, clusters: in
     points = weights.flatten(1).numpy()[kept]
     with warnings.catch_warnings(action="ignore"):  # equal filters give fewer clusters than asked for
         distances = KMeans(min(clusters, len(kept)), n_init=10, random_state=seed).fit_transform(points)
-    return sorted(set(kept[distances.argmin(0)].tolist())), len(kept)
+    cluster = distances.argmin(1)
+    nearest = [kept[cluster == k][distances[cluster == k, k].argmin()] for k in set(cluster)]
+    return sorted(map(int, nearest)), len(kept)
 
 
 # ---- Guided backpropagation ------------------------------------------------------------------------------------------

@@ -20,8 +20,10 @@ from unittest import mock
 
 import numpy as np
 from filelock import FileLock, Timeout
+from PIL import Image
 
 import common
+import simclr_ipirm
 from benchmarks import literal
 
 Result = dict[str, Any]
@@ -51,8 +53,8 @@ class Lab:
         if (out / "results.json").exists():
             return
         script, *flags = shlex.split(command.replace(AUTHORS, ""))
-        flags += ["--out", str(out), "--data-dir", self.args.data_dir]
-        if not script.startswith("eval_"):
+        flags += ["--out", str(out), *["--data-dir", self.args.data_dir] * (script != "nico_ood")]
+        if "--checkpoint" not in flags:
             flags += ["--resume", "--eval-every", "0"]
         else:
             (out / "config.json").unlink(missing_ok=True)  # left by an evaluation that was stopped
@@ -107,7 +109,7 @@ def disentanglement(lab: Lab) -> None:
         ("--dataset cmnist", 2500),
         (f"{lab.dataset('dsprites')} --preset dsprites --image-size 32", 1000),
     ):
-        base = f"{data} --limit 10000 --epochs 8 --batch-size 128"
+        base = f"{data} --limit 10000 --epochs 6 --batch-size 128"
         commands = seeded(arms, base, range(4))
         lab.run(commands)
         flags = f"--train-size {samples} --test-size 2500 --jobs 1"
@@ -133,10 +135,12 @@ def against_controls(lab: Lab, base: str, few_shot: str, options: Sequence[str],
     arms |= {f"Tuned: {best}": ours[best], "The same with random partitions": f"{ours[best]} --partition random"}
     commands = seeded(arms, base, range(100, 100 + fresh))
     results = lab.run(commands)
-    flags = f"{few_shot} --protocol fewshot"
-    episodes = lab.run({arm: [f"eval_transfer {lab.checkpoint(c)} {flags}" for c in commands[arm]] for arm in arms})
-    merged = {arm: [a | b for a, b in zip(results[arm], episodes[arm], strict=True)] for arm in arms}
-    show(f"Test: {base}; {fresh} fresh seeds", merged, PROBES | {"5-way 5-shot": "accuracy"})
+    for protocol in ("fewshot", "ifsl"):
+        for arm, runs in results.items():
+            scored = [f"eval_transfer {lab.checkpoint(c)} {few_shot} --protocol {protocol}" for c in commands[arm]]
+            for run, episodes in zip(runs, lab.run({arm: scored})[arm], strict=True):
+                run[protocol] = episodes["accuracy"]
+    show(f"Test: {base}; {fresh} fresh seeds", results, PROBES | {"5-shot": "fewshot", "5-shot IFSL": "ifsl"})
 
 
 OPTIONS = ("--lambda1 0", "--lambda1 1", "--temperature 0.2", "--temperature 1.0", "--partition-every 20")
@@ -155,7 +159,7 @@ def biased_digits(lab: Lab) -> None:
 def cifar(lab: Lab) -> None:
     base = f"{lab.dataset('cifar10')} --preset cifar10 --arch convnet --image-size 16 --crop-area 0.2 --blur 0"
     few_shot, options = f"{lab.dataset('cifar10')} --limit 1000", ("--lambda1 0", "--temperature 0.2")
-    against_controls(lab, f"{base} --limit 10000 --epochs 20", few_shot, options, tuning=1, fresh=3)
+    against_controls(lab, f"{base} --limit 10000 --epochs 12", few_shot, options, tuning=1, fresh=3)
 
 
 def levers(lab: Lab) -> None:
@@ -176,7 +180,7 @@ def family(lab: Lab) -> None:
     arms: dict[str, str] = {}
     for name, command in methods.items():
         arms |= {name: f"{command} --partition none", f"{name} + IP-IRM": f"{command} --partition-every 5"}
-    show(f"Test: {DIGITS}; 3 seeds", lab.run(seeded(arms | {"supervised": "supervised"}, DIGITS, range(3))), PROBES)
+    show(f"Test: {DIGITS}; 2 seeds", lab.run(seeded(arms | {"supervised": "supervised"}, DIGITS, range(2))), PROBES)
 
 
 def discont(lab: Lab) -> None:
@@ -185,7 +189,8 @@ def discont(lab: Lab) -> None:
         arms = {"DisCont + swap": f"discont {hue} --lambda-swap 1 --lr 2e-3", "DisCont": "discont --lr 2e-3"}
         arms |= {"DisCont + hue": f"discont {hue} --lr 2e-3"} if name == "sprites" else {}
         base = f"{lab.dataset(name)} --preset {name} --width 16 --epochs {epochs}"
-        results = lab.run(seeded(arms | {"MIX": "mix --lr 1e-3"}, base, [0]))
+        arms["MIX"] = f"mix --width 8 --epochs {epochs // 2} --lr 3e-4"  # as much CPU time as DisCont + swap
+        results = lab.run(seeded(arms, base, [0]))
         for arm, (run,) in results.items():  # MIX has no colour chunk, so it gets the one that moves colour most
             moves = [*run["transfer"].values()]
             run |= max(moves, key=lambda scores: scores["colour_moved"]) if arm == "MIX" else moves[0]
@@ -209,8 +214,25 @@ def transfer(lab: Lab) -> None:
         show(f"{name}: {data}", rows, {protocol: protocol for protocol in found})
 
 
+def contexts(lab: Lab) -> None:
+    """nico_ood.py on CIFAR-10's photos, in ten made contexts: each maps the colours in its own way."""
+    tree, rng = Path(lab.args.out) / "cifar10-contexts", np.random.default_rng(0)
+    data = common.load_data(simclr_ipirm.parse_args(["--dataset", lab.args.cifar10, "--data-dir", lab.args.data_dir]))
+    for context in range(10):
+        matrix, offset = np.eye(3)[rng.permutation(3)] * rng.uniform(0.3, 1, 3), rng.uniform(0, 100, 3)
+        for label, name in enumerate(data.classes):
+            (folder := tree / name / f"context {context}").mkdir(parents=True, exist_ok=True)
+            for row in data.train.rows[data.train.factors["class"] == label][60 * context :][:60]:
+                pixels = (data.train.store[row] @ matrix + offset).clip(0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(folder / f"{row}.png")
+    flags = "--checkpoint hf:timm/resnet18.a1_in1k --image-size 64 --test-seen 10 --test-unseen 20"
+    (run,) = lab.run({"": [f"nico_ood --dataset {shlex.quote(str(tree))} {flags}"]})[""]
+    columns = {"overall": "accuracy", "seen": "seen_accuracy", "zero-shot": "zero_shot_accuracy"}
+    show(flags, {"mapping + 10-NN": [run], "linear classifier": [run["linear"]]}, columns)
+
+
 STUDIES: dict[str, Callable[[Lab], None]] = {
-    f.__name__: f for f in (disentanglement, digits, biased_digits, cifar, levers, family, discont, transfer)
+    f.__name__: f for f in (disentanglement, digits, biased_digits, cifar, levers, family, discont, transfer, contexts)
 }
 
 

@@ -122,11 +122,11 @@ def steps() -> None:
 
     model, step = build(simclr_ipirm, simclr_ipirm.SimCLR)
     x = torch.rand(512, 3, 32, 32).contiguous(memory_format=torch.channels_last)
-    bare, whole = race(lambda: model.encoder.net(x).sum().backward(), partial(step, 8), repeats=3)
+    bare, whole = race(lambda: model.encoder.net(x).sum().backward(), partial(step, 8), repeats=2)
     report("bare encoder / whole IP-IRM step with 8 partitions", bare, whole, 0.9)
     for script, kind in ((moco_ipirm, moco_ipirm.MoCo), (simsiam_ipirm, simsiam_ipirm.SimSiam)):
         _, step = build(script, kind)
-        none, eight = race(partial(step, 0), partial(step, 8), repeats=3)
+        none, eight = race(partial(step, 0), partial(step, 8), repeats=2)
         report(f"{kind.__name__} step, no partitions / 8", none, eight, 1 / 1.05)
 
 
