@@ -171,7 +171,7 @@ def levers(lab: Lab) -> None:
         arms[f"{name}: SimCLR"] = f"simclr_ipirm {flags} --partition none"
         arms[f"{name}: IP-IRM"] = f"simclr_ipirm {flags} --partition-every {every}"
     arms["one search, with the authors' settings"] = f"simclr_ipirm --partition-every 20{AUTHORS}"
-    show(f"Validation: {DIGITS}; 2 seeds", lab.run(seeded(arms, f"{DIGITS} --validation", range(2))), PROBES)
+    show(f"Validation: {DIGITS}; seed 0", lab.run(seeded(arms, f"{DIGITS} --validation", [0])), PROBES)
 
 
 def family(lab: Lab) -> None:
