@@ -53,7 +53,7 @@ def test_the_commands_in_the_docs_parse():
     commands = re.findall(r"(?:python|torchrun[^\n`|]*?) (\w+)\.py((?: [^\s`|#]+)*)", text)
     assert len(commands) > 30
     for name, flags in commands:
-        importlib.import_module(name).parse_args(shlex.split(flags))
+        importlib.import_module(name).parse_args(shlex.split(flags.removesuffix(" --help")))
 
 
 @pytest.mark.parametrize(
