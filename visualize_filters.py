@@ -161,7 +161,7 @@ def main(argv: common.Argv = None) -> None:
     out = common.write_config(args)
     common.write_json(out / "results.json", {"layers": {name: found for name, (found, _) in studies.items()}})
     height = sum(0.4 + 1.1 * len(rows) for _, rows in studies.values())
-    with common.figure(out / "filters.png", 1 + 2.2 * min(args.examples, len(data.train)), height) as canvas:
+    with common.figure(out / "filters.png", 2 + 2.2 * min(args.examples, len(data.train)), height) as canvas:
         for i, (name, (found, rows)) in enumerate(studies.items()):
             title = f"Layer {name}: cluster centres among {found['kept']} of {found['of']} filters"
             labels = [f"filter {index}" for index in found["filters"]]

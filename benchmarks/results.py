@@ -105,19 +105,19 @@ def disentanglement(lab: Lab) -> None:
     arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 2"}
     columns = dict(DCI="dci_informativeness", IRS="irs", MOD="modularity", EXP="explicitness", LR="lr", GBT="gbt")
     columns |= {"Average": "average", "DCI dis.": "dci_disentanglement", "MIG": "mig"}
-    for data, samples in (
-        ("--dataset cmnist", 2500),
-        (f"{lab.dataset('dsprites')} --preset dsprites --image-size 32", 1000),
-    ):
+    dsprites = f"{lab.dataset('dsprites')} --preset dsprites --image-size 32"
+    for data, mode in (("--dataset cmnist", ""), (dsprites, " --fast")):
         base = f"{data} --limit 10000 --epochs 6 --batch-size 128"
         commands = seeded(arms, base, range(4))
         lab.run(commands)
-        flags = f"--train-size {samples} --test-size 2500 --jobs 1"
+        flags = f"--train-size 2500 --test-size 2500 --jobs 1{mode}"
         scored = {
             arm: [f"eval_disentangle {lab.checkpoint(c)} {flags}" for c in each] for arm, each in commands.items()
         }
         exact = lab.run(scored)
         show(f"{base}; eval_disentangle {flags}; seeds 0-3", exact, columns)
+        if mode:
+            continue
         fast = lab.run({arm: [f"{each[0]} --fast"] for arm, each in scored.items()})
         keys = ("dci_disentanglement", "dci_completeness", "gbt", "lr", "sap", "beta_vae", "factor_vae", "average")
         moves = [{key: fast[arm][0][key] - exact[arm][0][key] for key in keys} for arm in arms]

@@ -138,7 +138,7 @@ def coded_factors(rows: int, codes: int, classes: tuple[int, ...]) -> tuple[np.n
 
 
 def metrics() -> None:
-    x, y, x_test, y_test = problem = coded_factors(2000, 10, (4, 4, 4, 4))
+    x, y, x_test, y_test = coded_factors(2000, 10, (4, 4, 4, 4))
 
     def one_fit_per_metric() -> None:
         for k in 2 * list(range(y.shape[1])):
@@ -146,11 +146,11 @@ def metrics() -> None:
 
     slow, fast = race(one_fit_per_metric, lambda: eval_disentangle.fit_trees(x, y, x_test, y_test), repeats=1)
     report("DCI and GBT, one plain fit each / ours", slow, fast, 2)
-    exact = partial(eval_disentangle.evaluate, *problem)
+    exact = partial(eval_disentangle.evaluate, x, y, x_test, y_test)
     slow, fast = race(exact, partial(exact, fast=True), repeats=1)
     report("all metrics, exact / --fast", slow, fast, 10)
-    wide = coded_factors(10_000, 2048, (4, 24, 183))
-    (seconds,) = race(partial(eval_disentangle.evaluate, *wide, fast=True), repeats=1)
+    x, y, x_test, y_test = coded_factors(10_000, 2048, (4, 24, 183))
+    (seconds,) = race(lambda: eval_disentangle.evaluate(x, y, x_test, y_test, fast=True), repeats=1)
     print(f"--fast on 10,000 × 2,048 codes with factors of 4, 24 and 183 classes: {seconds:.0f} s")
 
 
