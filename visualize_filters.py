@@ -152,8 +152,7 @@ def main(argv: common.Argv = None) -> None:
     args.layers = list(dict.fromkeys(args.layers or usual))
     if unknown := [name for name in args.layers if name not in names]:
         raise UserError(f"{unknown[0]} is no convolution before a ReLU. Choose --layers from {', '.join(names)}.")
-    args.image_size = args.image_size or encoder.spec.image_size
-    common.check_size(encoder.spec, args.image_size)
+    args.image_size = encoder.input_size(args.image_size)
     data = common.load_data(args)
     studies = {name: study_layer(encoder, name, data, args) for name in args.layers}
     if common.rank():
