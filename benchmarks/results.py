@@ -1,4 +1,4 @@
-"""Every accuracy table of docs/results.md. Stop it at any time: finished runs are kept, and others resume.
+"""The studies of docs/results.md. Stop it at any time: finished runs are kept, and others resume.
 
   python -m benchmarks.results                      all studies
   python -m benchmarks.results family discont       some of them
