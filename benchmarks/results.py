@@ -7,121 +7,47 @@ Several copies may run at once and share the work. Each study prints its tables 
 """
 
 import argparse
-import hashlib
-import importlib
-import json
-import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import numpy as np
-from filelock import FileLock, Timeout
 from PIL import Image
 
 import common
 import simclr_ipirm
-from benchmarks import literal
-
-Result = dict[str, Any]
-AUTHORS = " --authors-search"  # no flag of the script: `Lab.execute` swaps the search in
-
-# ---- Running and printing --------------------------------------------------------------------------------------------
-
-
-class Lab:
-    """Runs commands such as "vaes --model tc", each once, in a folder named after the command."""
-
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-
-    def dataset(self, name: str) -> str:
-        return f"--dataset {shlex.quote(getattr(self.args, name))}"
-
-    def folder(self, command: str) -> Path:
-        words = re.sub(r"\W+", "-", re.sub(r"\S*/", "", command))[:150]
-        return Path(self.args.out) / f"{words}-{hashlib.sha256(command.encode()).hexdigest()[:8]}"
-
-    def checkpoint(self, command: str) -> str:
-        return f"--checkpoint {shlex.quote(str(self.folder(command)))}"
-
-    def execute(self, command: str) -> None:
-        out = self.folder(command)
-        if (out / "results.json").exists():
-            return
-        script, *flags = shlex.split(command.replace(AUTHORS, ""))
-        flags += ["--out", str(out), *["--data-dir", self.args.data_dir] * (script != "nico_ood")]
-        if "--checkpoint" not in flags:
-            flags += ["--resume", "--eval-every", "0"]
-        else:
-            (out / "config.json").unlink(missing_ok=True)  # left by an evaluation that was stopped
-        print(f"running {command}", flush=True)
-        with open(f"{out}.log", "a") as log, redirect_stdout(log), redirect_stderr(log), ExitStack() as stack:
-            if AUTHORS in command:
-                stack.enter_context(mock.patch("simclr_ipirm.find_partition", literal.authors_search))
-            importlib.import_module(script).main(flags)
-
-    def run(self, arms: Mapping[str, Sequence[str]]) -> dict[str, list[Result]]:
-        """The results of each arm's commands. What another copy is running is passed over, then waited for."""
-        Path(self.args.out).mkdir(parents=True, exist_ok=True)
-        for timeout in (0, -1):
-            for command in (command for commands in arms.values() for command in commands):
-                with suppress(Timeout), FileLock(f"{self.folder(command)}.lock", timeout):
-                    self.execute(command)
-        return {arm: [json.loads((self.folder(c) / "results.json").read_text()) for c in arms[arm]] for arm in arms}
-
-
-def seeded(arms: Mapping[str, str], base: str, seeds: Sequence[int]) -> dict[str, list[str]]:
-    """Each arm's command for each seed. An arm is "script flags", and its flags follow those of `base`."""
-    parts = {name: arm.partition(" ") for name, arm in arms.items()}
-    return {name: [f"{p[0]} {base} {p[2]} --seed {seed}" for seed in seeds] for name, p in parts.items()}
-
-
-def cell(values: Sequence[float | None]) -> str:
-    if not (known := [value for value in values if value is not None]):
-        return "undefined"
-    return f"{np.mean(known):.3f}" + (f" ± {np.std(known, ddof=1):.3f}" if len(known) > 1 else "")
-
-
-def show(title: str, results: Mapping[str, Sequence[Result]], columns: Mapping[str, str]) -> None:
-    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|{' --- |' * (1 + len(columns))}")
-    for name, runs in results.items():
-        print(f"| {name} | {' | '.join(cell([run[key] for run in runs]) for key in columns.values())} |", flush=True)
-
+from benchmarks.lab import AUTHORS, Lab, seeded, show
 
 PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
 DIGITS = "--dataset cmnist --image-size 14 --limit 10000 --epochs 20 --batch-size 256"
 
-# ---- Studies ---------------------------------------------------------------------------------------------------------
 
-
-def disentanglement(lab: Lab) -> None:
+def disentanglement(lab: Lab, base: str, metrics: str) -> dict[str, list[str]]:
+    """Train the paper's seven methods on four seeds, and show their scores. Returns the commands that scored them."""
     vaes = dict(vae="VAE", beta="β-VAE", anneal="AnnealVAE", tc="β-TCVAE", factor="FactorVAE")
     arms = {name: f"vaes --model {model}" for model, name in vaes.items()}
     arms["AnnealVAE"] += " --gamma 3"  # at 100, it hardly learns in a run this short
-    arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 2"}
+    arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 3"}
+    commands = seeded(arms, base, range(4))
+    lab.run(commands)
+    scored = {arm: [f"eval_disentangle {lab.checkpoint(c)} {metrics}" for c in commands[arm]] for arm in arms}
     columns = dict(DCI="dci_informativeness", IRS="irs", MOD="modularity", EXP="explicitness", LR="lr", GBT="gbt")
     columns |= {"Average": "average", "DCI dis.": "dci_disentanglement", "MIG": "mig"}
-    dsprites = f"{lab.dataset('dsprites')} --preset dsprites --image-size 32"
-    for data, mode in (("--dataset cmnist", ""), (dsprites, " --fast")):
-        base = f"{data} --limit 10000 --epochs 6 --batch-size 128"
-        commands = seeded(arms, base, range(4))
-        lab.run(commands)
-        flags = f"--train-size 2500 --test-size 2500 --jobs 1{mode}"
-        scored = {
-            arm: [f"eval_disentangle {lab.checkpoint(c)} {flags}" for c in each] for arm, each in commands.items()
-        }
-        exact = lab.run(scored)
-        show(f"{base}; eval_disentangle {flags}; seeds 0-3", exact, columns)
-        if mode:
-            continue
-        fast = lab.run({arm: [f"{each[0]} --fast"] for arm, each in scored.items()})
-        keys = ("dci_disentanglement", "dci_completeness", "gbt", "lr", "sap", "beta_vae", "factor_vae", "average")
-        moves = [{key: fast[arm][0][key] - exact[arm][0][key] for key in keys} for arm in arms]
-        show("What --fast adds, over the seven methods at seed 0", {"change": moves}, {key: key for key in keys})
+    show(f"{base}; eval_disentangle {metrics}; seeds 0-3", lab.run(scored), columns)
+    return scored
+
+
+def digit_factors(lab: Lab) -> None:
+    scored = disentanglement(lab, "--dataset cmnist --epochs 20 --batch-size 256", "--jobs 1")
+    pairs = lab.run({arm: [first, f"{first} --fast"] for arm, (first, *_) in scored.items()})
+    keys = ("dci_disentanglement", "dci_completeness", "gbt", "lr", "sap", "beta_vae", "factor_vae", "average")
+    moves = [{key: fast[key] - exact[key] for key in keys} for exact, fast in pairs.values()]
+    show("What --fast adds, over the seven methods at seed 0", {"change": moves}, {key: key for key in keys})
+
+
+def sprite_factors(lab: Lab) -> None:
+    base = f"{lab.dataset('dsprites')} --preset dsprites --image-size 32 --epochs 8 --batch-size 64"
+    disentanglement(lab, base, "--train-size 1000 --test-size 2500 --jobs 1")  # the paper's sizes for Shapes3D
 
 
 def against_controls(lab: Lab, base: str, few_shot: str, options: Sequence[str], tuning: int, fresh: int) -> None:
@@ -164,14 +90,21 @@ def cifar(lab: Lab) -> None:
 
 def levers(lab: Lab) -> None:
     """Does the gap to SimCLR open under other conditions?"""
-    conditions = {"3× the epochs": ("--epochs 60", 15), "batch 2,048": ("--batch-size 2048", 5)}
+    conditions = {"as above": ("", 5), "60 epochs": ("--epochs 60", 15), "batch 2,048": ("--batch-size 2048", 5)}
     conditions["CNN of Table C.4"] = ("--arch cnn --image-size 16", 5)
     arms = {}
     for name, (flags, every) in conditions.items():
         arms[f"{name}: SimCLR"] = f"simclr_ipirm {flags} --partition none"
         arms[f"{name}: IP-IRM"] = f"simclr_ipirm {flags} --partition-every {every}"
+        arms[f"{name}: SimCLR, τ=0.3"] = f"simclr_ipirm {flags} --partition none --temperature 0.3"
+    arms["one search"] = "simclr_ipirm --partition-every 20"
     arms["one search, with the authors' settings"] = f"simclr_ipirm --partition-every 20{AUTHORS}"
-    show(f"Validation: {DIGITS}; seed 0", lab.run(seeded(arms, f"{DIGITS} --validation", [0])), PROBES)
+    show(f"Validation: {DIGITS}; 3 seeds", lab.run(seeded(arms, f"{DIGITS} --validation", range(3))), PROBES)
+
+
+def large_batch(lab: Lab) -> None:
+    options = ("--lambda1 0", "--lambda1 1", "--temperature 0.1", "--temperature 0.2", "--temperature 0.3")
+    against_controls(lab, f"{DIGITS} --batch-size 2048", "--dataset cmnist --limit 1000", options, tuning=2, fresh=4)
 
 
 def family(lab: Lab) -> None:
@@ -180,7 +113,7 @@ def family(lab: Lab) -> None:
     arms: dict[str, str] = {}
     for name, command in methods.items():
         arms |= {name: f"{command} --partition none", f"{name} + IP-IRM": f"{command} --partition-every 5"}
-    show(f"Test: {DIGITS}; 2 seeds", lab.run(seeded(arms | {"supervised": "supervised"}, DIGITS, range(2))), PROBES)
+    show(f"Test: {DIGITS}; 4 seeds", lab.run(seeded(arms | {"supervised": "supervised"}, DIGITS, range(4))), PROBES)
 
 
 def discont(lab: Lab) -> None:
@@ -231,8 +164,9 @@ def contexts(lab: Lab) -> None:
     show(flags, {"mapping + 10-NN": [run], "linear classifier": [run["linear"]]}, columns)
 
 
+COMPARISONS = digits, biased_digits, cifar, levers, large_batch, family
 STUDIES: dict[str, Callable[[Lab], None]] = {
-    f.__name__: f for f in (disentanglement, digits, biased_digits, cifar, levers, family, discont, transfer, contexts)
+    study.__name__: study for study in (*COMPARISONS, digit_factors, sprite_factors, discont, transfer, contexts)
 }
 
 
@@ -241,6 +175,7 @@ def main() -> None:
     parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
     parser.add_argument("--out", default="runs/results", help="where the runs are kept")
     parser.add_argument("--data-dir", default=common.default_data_dir(), help="where named data sets are kept")
+    parser.add_argument("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of the trainers")
     for name in ("cifar10", "dsprites", "sprites", "cars3d"):
         parser.add_argument(f"--{name}", default=name, help="a folder or .npz to use in its place")
     parser.add_argument("--photos", default="flowers102", help="the photos of the transfer study")

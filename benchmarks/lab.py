@@ -1,0 +1,81 @@
+"""Runs the scripts' commands, each once, and prints their results as Markdown tables."""
+
+import argparse
+import hashlib
+import importlib
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from benchmarks import literal
+
+Result = dict[str, Any]
+AUTHORS = " --authors-search"  # no flag of the script: `Lab.execute` swaps the search in
+
+
+class Lab:
+    """Runs commands such as "vaes --model tc", each once, in a folder named after the command."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+
+    def dataset(self, name: str) -> str:
+        return f"--dataset {shlex.quote(getattr(self.args, name))}"
+
+    def folder(self, command: str) -> Path:
+        words = re.sub(r"\W+", "-", re.sub(r"\S*/", "", command))[:150]
+        return Path(self.args.out) / f"{words}-{hashlib.sha256(command.encode()).hexdigest()[:8]}"
+
+    def checkpoint(self, command: str) -> str:
+        return f"--checkpoint {shlex.quote(str(self.folder(command)))}"
+
+    def execute(self, command: str) -> None:
+        out = self.folder(command)
+        if (out / "results.json").exists():
+            return
+        script, *flags = shlex.split(command.replace(AUTHORS, ""))
+        flags += ["--out", str(out), *["--data-dir", self.args.data_dir] * (script != "nico_ood")]
+        if "--checkpoint" not in flags:
+            flags += ["--resume", "--eval-every", "0", "--precision", self.args.precision]
+        else:
+            (out / "config.json").unlink(missing_ok=True)  # left by an evaluation that was stopped
+        print(f"running {command}", flush=True)
+        with open(f"{out}.log", "a") as log, redirect_stdout(log), redirect_stderr(log), ExitStack() as stack:
+            if AUTHORS in command:
+                stack.enter_context(mock.patch("simclr_ipirm.find_partition", literal.authors_search))
+            importlib.import_module(script).main(flags)
+
+    def run(self, arms: Mapping[str, Sequence[str]]) -> dict[str, list[Result]]:
+        """The results of each arm's commands. What another copy is running is passed over, then waited for."""
+        Path(self.args.out).mkdir(parents=True, exist_ok=True)
+        for timeout in (0, -1):
+            for command in (command for commands in arms.values() for command in commands):
+                with suppress(Timeout), FileLock(f"{self.folder(command)}.lock", timeout):
+                    self.execute(command)
+        return {arm: [json.loads((self.folder(c) / "results.json").read_text()) for c in arms[arm]] for arm in arms}
+
+
+def seeded(arms: Mapping[str, str], base: str, seeds: Sequence[int]) -> dict[str, list[str]]:
+    """Each arm's command for each seed. An arm is "script flags", and its flags follow those of `base`."""
+    parts = {name: arm.partition(" ") for name, arm in arms.items()}
+    return {name: [f"{p[0]} {base} {p[2]} --seed {seed}" for seed in seeds] for name, p in parts.items()}
+
+
+def cell(values: Sequence[float | None]) -> str:
+    if not (known := [value for value in values if value is not None]):
+        return "undefined"
+    return f"{np.mean(known):.3f}" + (f" ± {np.std(known, ddof=1):.3f}" if len(known) > 1 else "")
+
+
+def show(title: str, results: Mapping[str, Sequence[Result]], columns: Mapping[str, str]) -> None:
+    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|{' --- |' * (1 + len(columns))}")
+    for name, runs in results.items():
+        print(f"| {name} | {' | '.join(cell([run[key] for run in runs]) for key in columns.values())} |", flush=True)
