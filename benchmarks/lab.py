@@ -15,14 +15,16 @@ from unittest import mock
 import numpy as np
 from filelock import FileLock, Timeout
 
-from benchmarks import literal
+from benchmarks.searches import SEARCHES
 
 Result = dict[str, Any]
-AUTHORS = " --authors-search"  # no flag of the script: `Lab.execute` swaps the search in
 
 
 class Lab:
-    """Runs commands such as "vaes --model tc", each once, in a folder named after the command."""
+    """Runs commands such as "vaes --model tc", each once, in a folder named after the command.
+
+    The flag `--search NAME` is none of the script's: it puts that one of SEARCHES in place of the script's search.
+    """
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
@@ -41,7 +43,8 @@ class Lab:
         out = self.folder(command)
         if (out / "results.json").exists():
             return
-        script, *flags = shlex.split(command.replace(AUTHORS, ""))
+        search = re.search(r" --search (\w+)", command)
+        script, *flags = shlex.split(command.replace(search[0], "") if search else command)
         flags += ["--out", str(out), *["--data-dir", self.args.data_dir] * (script != "nico_ood")]
         if "--checkpoint" not in flags:
             flags += ["--resume", "--eval-every", "0", "--precision", self.args.precision]
@@ -49,8 +52,8 @@ class Lab:
             (out / "config.json").unlink(missing_ok=True)  # left by an evaluation that was stopped
         print(f"running {command}", flush=True)
         with open(f"{out}.log", "a") as log, redirect_stdout(log), redirect_stderr(log), ExitStack() as stack:
-            if AUTHORS in command:
-                stack.enter_context(mock.patch("simclr_ipirm.find_partition", literal.authors_search))
+            if search:
+                stack.enter_context(mock.patch("simclr_ipirm.find_partition", SEARCHES[search[1]]))
             importlib.import_module(script).main(flags)
 
     def run(self, arms: Mapping[str, Sequence[str]]) -> dict[str, list[Result]]:

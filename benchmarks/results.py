@@ -16,7 +16,7 @@ from PIL import Image
 
 import common
 import simclr_ipirm
-from benchmarks.lab import AUTHORS, Lab, seeded, show
+from benchmarks.lab import Lab, seeded, show
 
 PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
 DIGITS = "--dataset cmnist --image-size 14 --limit 10000 --epochs 20 --batch-size 256"
@@ -97,9 +97,19 @@ def levers(lab: Lab) -> None:
         arms[f"{name}: SimCLR"] = f"simclr_ipirm {flags} --partition none"
         arms[f"{name}: IP-IRM"] = f"simclr_ipirm {flags} --partition-every {every}"
         arms[f"{name}: SimCLR, τ=0.3"] = f"simclr_ipirm {flags} --partition none --temperature 0.3"
-    arms["one search"] = "simclr_ipirm --partition-every 20"
-    arms["one search, with the authors' settings"] = f"simclr_ipirm --partition-every 20{AUTHORS}"
     show(f"Validation: {DIGITS}; 3 seeds", lab.run(seeded(arms, f"{DIGITS} --validation", range(3))), PROBES)
+
+
+def searches(lab: Lab) -> None:
+    """What does each of our departures from the authors' search change? One search, after two epochs."""
+    flags = {"ours": "", "one θ on all logits": "--search scalar", "plain mean of the subsets": "--search plain"}
+    flags |= {"the authors' settings": "--search authors", "random": "--partition random"}
+    arms = {name: f"simclr_ipirm --partition-every 20 {own}" for name, own in flags.items()}
+    results = lab.run(seeded(arms, f"{DIGITS} --validation", range(3)))
+    for run in (run for runs in results.values() for run in runs):
+        (found,) = run["partitions"]
+        run |= {"colour": found["agreement"]["colour"], "larger": max(found["share"], 1 - found["share"])}
+    show(f"Validation: {DIGITS}; 3 seeds", results, {"colour agreement": "colour", "larger subset": "larger"} | PROBES)
 
 
 def large_batch(lab: Lab) -> None:
@@ -164,7 +174,7 @@ def contexts(lab: Lab) -> None:
     show(flags, {"mapping + 10-NN": [run], "linear classifier": [run["linear"]]}, columns)
 
 
-COMPARISONS = digits, biased_digits, cifar, levers, large_batch, family
+COMPARISONS = digits, biased_digits, cifar, levers, large_batch, searches, family
 STUDIES: dict[str, Callable[[Lab], None]] = {
     study.__name__: study for study in (*COMPARISONS, digit_factors, sprite_factors, discont, transfer, contexts)
 }

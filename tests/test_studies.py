@@ -1,0 +1,39 @@
+"""The runner behind docs/results.md, and the other searches that it compares ours with."""
+
+from argparse import Namespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import checkpoint
+
+from benchmarks import literal, searches
+from benchmarks.lab import Lab, seeded, show
+
+
+def test_runs_are_kept_and_a_search_can_be_swapped_in(tiny, monkeypatch, capsys):
+    monkeypatch.setitem(searches.SEARCHES, "first", lambda z1, z2, **_: (torch.arange(len(z1)) < 5).long())
+    lab = Lab(Namespace(out="studies", data_dir="data", precision="auto", tiny=str(tiny)))
+    base = f"{lab.dataset('tiny')} --arch mlp --epochs 1 --partition-start 0"
+    commands = seeded({"ours": "simclr_ipirm", "other": "simclr_ipirm --search first"}, base, [3])
+    results = lab.run(commands)
+    assert results["other"][0]["partitions"][0]["share"] == 5 / 37 != results["ours"][0]["partitions"][0]["share"]
+    assert checkpoint(lab.folder(commands["ours"][0]))["settings"]["seed"] == 3
+    assert capsys.readouterr().out.count("running") == 2
+    assert lab.run(commands) == results and not capsys.readouterr().out
+
+
+def test_a_table_has_the_mean_and_the_sample_deviation(capsys):
+    show("title", {"a": [{"x": 0.1}, {"x": 0.3}], "b": [{"x": None}]}, {"X": "x"})
+    assert capsys.readouterr().out.endswith("| a | 0.200 ± 0.141 |\n| b | undefined |\n")
+
+
+def test_one_theta_on_all_logits_matches_autograd():
+    z1, z2 = torch.randn(2, 12, 5, dtype=torch.float64)
+    member = torch.arange(12) < 7
+    positive, negatives, _ = literal.positives_and_negatives(z1[member], z2[member], 0.5)
+    theta = torch.ones((), dtype=torch.float64, requires_grad=True)
+    counted = F.pad(torch.full((12,), 22 / 12).log(), (1, 0))  # 12 negatives stand for the whole batch's 22
+    loss = -(theta * torch.cat([positive[:, None], negatives], 1) + counted).log_softmax(1)[:, 0].mean()
+    ours = searches.scalar_theta_risks(z1, z2, member[:, None].double())
+    assert torch.cat(ours).tolist() == pytest.approx([loss.item(), torch.autograd.grad(loss, theta)[0].item() ** 2])
