@@ -10,7 +10,7 @@ which pixels excite it, on the images that excite it most.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -54,12 +54,31 @@ def convolutions(encoder: Encoder) -> dict[str, tuple[nn.Conv2d, nn.Module]]:
     return found
 
 
-def activations(encoder: Encoder, module: nn.Module, x: Tensor) -> Tensor:
-    """B×filters×H×W, after the ReLU."""
-    kept = []
-    with module.register_forward_hook(lambda _, __, output: kept.append(F.relu(output))):
+def activations(encoder: Encoder, modules: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
+    """For each module, B×filters×H×W after the ReLU."""
+    kept: dict[nn.Module, Tensor] = {}
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(lambda own, _, y: kept.update({own: F.relu(y)})))
         encoder(x)
-    return kept[0]
+    return [kept[module] for module in modules]
+
+
+def mean_responses(encoder: Encoder, data: common.Data, args: Args) -> dict[str, Tensor]:
+    """For each of --layers, 5×N×filters: the responses to each plain image, then to four augmented views."""
+    convs, modules = zip(*(convolutions(encoder)[name] for name in args.layers), strict=True)
+    augment = common.Augment(args.image_size, crop_area=0.2, blur=0.5)
+
+    def means(x: Tensor) -> Tensor:
+        return torch.cat([maps.mean((2, 3)) for maps in activations(encoder, modules, x)], 1)
+
+    def respond(images: Tensor, total: int) -> Tensor:
+        views = [common.plain_view(images, args.image_size, data.centre), *(augment(images, total) for _ in range(4))]
+        return torch.stack([means(view) for view in views], 1)
+
+    common.seed(args.seed)
+    responses = common.extract(respond, data.train, args, 32 * common.world_size()).transpose(0, 1)
+    return dict(zip(args.layers, responses.split([conv.out_channels for conv in convs], 2), strict=True))
 
 
 def sensitivity(plain: Tensor, augmented: Tensor) -> Tensor:
@@ -109,24 +128,18 @@ def guided_gradient(encoder: Encoder, module: nn.Module, x: Tensor, index: int) 
     """The guided gradient of one filter's summed activation, in the pixels."""
     x = x.clone().requires_grad_()
     with guided(encoder.net):
-        return torch.autograd.grad(activations(encoder, module, x)[:, index].sum(), x)[0]
+        return torch.autograd.grad(activations(encoder, [module], x)[0][:, index].sum(), x)[0]
 
 
 # ---- Figure ----------------------------------------------------------------------------------------------------------
 
 
 @torch.no_grad()
-def study_layer(encoder: Encoder, name: str, data: common.Data, args: Args) -> tuple[dict[str, Any], list[Tensor]]:
+def study_layer(
+    encoder: Encoder, name: str, responses: Tensor, data: common.Data, args: Args
+) -> tuple[dict[str, Any], list[Tensor]]:
     """The chosen filters, and a row of pictures for each: an image, its guided gradient, the next image, ..."""
     conv, module = convolutions(encoder)[name]
-    augment = common.Augment(args.image_size, crop_area=0.2, blur=0.5)
-
-    def respond(images: Tensor, total: int) -> Tensor:
-        views = [common.plain_view(images, args.image_size, data.centre), *(augment(images, total) for _ in range(4))]
-        return torch.stack([activations(encoder, module, view).mean((2, 3)) for view in views], 1)
-
-    common.seed(args.seed)
-    responses = common.extract(respond, data.train, args, 32 * common.world_size()).transpose(0, 1)
     sensitive = sensitivity(responses[0], responses[1:])
     filters, kept = choose_filters(conv.weight.cpu(), sensitive, args.drop, args.clusters, args.seed)
     if not filters:
@@ -154,7 +167,8 @@ def main(argv: common.Argv = None) -> None:
         raise UserError(f"{unknown[0]} is no convolution before a ReLU. Choose --layers from {', '.join(names)}.")
     args.image_size = encoder.input_size(args.image_size)
     data = common.load_data(args)
-    studies = {name: study_layer(encoder, name, data, args) for name in args.layers}
+    responses = mean_responses(encoder, data, args)
+    studies = {name: study_layer(encoder, name, responses[name], data, args) for name in args.layers}
     if common.rank():
         return
     out = common.write_config(args)

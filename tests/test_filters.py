@@ -45,3 +45,9 @@ def test_the_figure(arch, layers, tiny):
 
 def test_an_mlp_has_no_filters(tiny):
     assert "--arch vgg16" in refused("visualize_filters --dataset", tiny, "--checkpoint", save_encoder("encoder.pt"))
+
+
+def test_a_layer_gives_the_same_filters_alone_and_among_others(tiny):
+    start = "visualize_filters --limit 8 --dataset", tiny, "--checkpoint", save_encoder("encoder.pt", "convnet")
+    both, alone = run(*start, "--layers 9 3 --out both")["layers"], run(*start, "--layers 3 --out alone")["layers"]
+    assert both["3"] == alone["3"] and (both["9"]["of"], both["3"]["of"]) == (256, 64)

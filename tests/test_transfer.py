@@ -243,3 +243,12 @@ def test_the_published_data_sets(name, sizes, metric, monkeypatch):
     for i, protocol in enumerate(["knn", *tuned]):
         results = run("eval_transfer", flags, "--protocol", protocol, f"--out run{i}")
         assert (results["metric"], results["accuracy"]) == (metric, 1)
+
+
+def test_several_labels_per_image_are_each_a_problem_of_two_classes():
+    train, test, labels = torch.randn(300, 5), torch.randn(9, 5), torch.rand(300, 3) < 0.4
+    votes = torch.stack([common.knn_scores(train, column.long(), test, 2) for column in labels.T], 1)
+    assert_close(transfer.knn_probe(train, labels, test, 3), votes[:, :, 1] / votes.sum(2))
+    weights = common.fit_logistic(train, labels, 3, 1 / 300, criterion=transfer.class_loss)
+    theirs = [LogisticRegression(tol=1e-8).fit(train, column).coef_[0] for column in labels.T]
+    np.testing.assert_allclose(weights[:-1].T, theirs, atol=2e-3)
