@@ -81,13 +81,15 @@ def mean_responses(encoder: Encoder, data: common.Data, args: Args) -> dict[str,
     return dict(zip(args.layers, responses.split([conv.out_channels for conv in convs], 2), strict=True))
 
 
-def sensitivity(plain: Tensor, augmented: Tensor) -> Tensor:
+def sensitivity(plain: Tensor, augmented: Tensor, examples: int = 1) -> Tensor:
     """Each filter's variance over the views of an image, as a share of its whole variance. Dead filters get inf.
 
-    plain: N×filters mean responses. augmented: V×N×filters.
+    plain: N×filters mean responses. augmented: V×N×filters. A filter that fires on fewer than `examples` images
+    counts as dead, since its pictures would be blank.
     """
-    within = augmented.var(0).mean(0) / augmented.flatten(0, 1).var(0).clamp_min(1e-30)
-    return within.where(plain.std(0) > 0, torch.inf)
+    whole = augmented.flatten(0, 1).var(0)
+    alive = (plain.std(0) > 0) & (whole > 0) & ((plain > 0).sum(0) >= examples)
+    return (augmented.var(0).mean(0) / whole).where(alive, torch.inf)
 
 
 def choose_filters(weights: Tensor, sensitive: Tensor, drop: float, clusters: int, seed: int) -> tuple[list[int], int]:
@@ -140,13 +142,14 @@ def study_layer(
 ) -> tuple[dict[str, Any], list[Tensor]]:
     """The chosen filters, and a row of pictures for each: an image, its guided gradient, the next image, ..."""
     conv, module = convolutions(encoder)[name]
-    sensitive = sensitivity(responses[0], responses[1:])
+    examples = min(args.examples, len(data.train))
+    sensitive = sensitivity(responses[0], responses[1:], examples)
     filters, kept = choose_filters(conv.weight.cpu(), sensitive, args.drop, args.clusters, args.seed)
     if not filters:
-        raise UserError(f"no filter of layer {name} tells these images apart. Choose other --layers.")
+        raise UserError(f"no filter of layer {name} tells these images apart. Try other --layers or fewer --examples.")
     rows = []
     for index in filters:
-        top = responses[0, :, index].topk(min(args.examples, len(data.train))).indices.numpy()
+        top = responses[0, :, index].topk(examples).indices.numpy()
         x = common.plain_view(data.train.images(top).to(args.device), args.image_size, data.centre)
         gradient = guided_gradient(encoder, module, x, index)
         reach = gradient.flatten(1).abs().quantile(0.995, 1).clamp_min(1e-30).view(-1, 1, 1, 1)

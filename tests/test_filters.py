@@ -34,6 +34,13 @@ def test_sensitive_and_dead_filters_are_dropped_and_centres_chosen():
     assert filters.choose_filters(weights, sensitive, 1 / 3, 2, 0) == ([1, 4], 6)
 
 
+def test_filters_that_hardly_fire_count_as_dead():
+    plain, augmented = torch.rand(20, 3), torch.rand(4, 20, 3)
+    plain[3:, 1], augmented[:, :, 2] = 0, 0
+    assert filters.sensitivity(plain, augmented, 3).isfinite().tolist() == [True, True, False]
+    assert filters.sensitivity(plain, augmented, 4).isfinite().tolist() == [True, False, False]
+
+
 @pytest.mark.parametrize("arch, layers", [("vgg16", ["17", "28"]), ("resnet18", ["layer2.1.conv1", "layer4.1.conv1"])])
 def test_the_figure(arch, layers, tiny):
     start = "visualize_filters --limit 4 --dataset", tiny, "--checkpoint", save_encoder("encoder.pt", arch, 32)
