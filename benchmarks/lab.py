@@ -47,7 +47,7 @@ class Lab:
         script, *flags = shlex.split(command.replace(search[0], "") if search else command)
         flags += ["--out", str(out), *["--data-dir", self.args.data_dir] * (script != "nico_ood")]
         if "--checkpoint" not in flags:
-            flags += ["--resume", "--eval-every", "0", "--precision", self.args.precision]
+            flags = ["--resume", "--eval-every", "0", "--precision", self.args.precision, *flags]
         else:
             (out / "config.json").unlink(missing_ok=True)  # left by an evaluation that was stopped
         print(f"running {command}", flush=True)

@@ -132,7 +132,7 @@ def discont(lab: Lab) -> None:
         arms = {"DisCont + swap": f"discont {hue} --lambda-swap 1 --lr 2e-3", "DisCont": "discont --lr 2e-3"}
         arms |= {"DisCont + hue": f"discont {hue} --lr 2e-3"} if name == "sprites" else {}
         base = f"{lab.dataset(name)} --preset {name} --width 16 --epochs {epochs}"
-        arms["MIX"] = "mix --lr 3e-4"
+        arms["MIX"] = "mix --lr 3e-4 --precision fp32"  # on a CPU, its GroupNorm is slower in bf16
         results = lab.run(seeded(arms, base, [0]))
         for arm, (run,) in results.items():  # MIX has no colour chunk, so it gets the one that moves colour most
             moves = [*run["transfer"].values()]
