@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import patterned
+from helpers import patterned, without_pictures
 from threadpoolctl import threadpool_limits
 
 
@@ -58,3 +58,9 @@ def tiny(tmp_path_factory):
     images = patterned(labels)
     np.savez(path, x_train=images[:37], y_train=labels[:37], x_test=images[37:], y_test=labels[37:])
     return path
+
+
+@pytest.fixture
+def no_pictures():
+    with without_pictures():
+        yield

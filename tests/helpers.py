@@ -1,9 +1,13 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
+import types
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -50,6 +54,25 @@ def refused(*parts):
     message = stop.value.code
     assert isinstance(message, str) and message.startswith("error: ") and "\n" not in message
     return message
+
+
+def pasted(script):
+    """The block that a script marks for pasting, run in an empty module that cannot import common."""
+    source = (ROOT / f"{script}.py").read_text(encoding="utf-8")
+    block = source[source.index("# ==== Paste from here") : source.index("# ==== Paste to here")]
+    module = types.ModuleType("pasted")
+    with mock.patch.dict(sys.modules, common=None):
+        exec(compile(block, f"pasted from {script}.py", "exec"), vars(module))
+    assert not re.search(r"\b(common|args)\.", block)
+    return module
+
+
+def without_pictures():
+    """Drawing takes most of a tiny run's time."""
+    patches = ExitStack()
+    for name in ("common.plot_curves", "common.report_chunks", "common.draw_sides", "vaes.draw"):
+        patches.enter_context(mock.patch(name, lambda *_, **__: {}))
+    return patches
 
 
 def start(*parts, **options):

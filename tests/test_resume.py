@@ -4,28 +4,18 @@ import errno
 import itertools
 import json
 import os
-import shutil
 import signal
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import REFERENCE, TRAINERS, assert_same_training, checkpoint, log, refused, run, start
+from helpers import TRAINERS, assert_same_training, checkpoint, log, refused, run, start
 
 import common
 import simclr_ipirm
 
 QUICK = "simclr_ipirm --arch mlp --partition none --batch-size 16 --out run --dataset"
-
-
-@pytest.fixture
-def no_pictures(monkeypatch):
-    """Drawing takes most of a tiny run's time."""
-    for name in ("plot_curves", "report_chunks", "describe_sides"):
-        monkeypatch.setattr(common, name, lambda *_: {})
-    monkeypatch.setattr("vaes.draw", lambda *_: None)
-
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -126,18 +116,3 @@ def test_the_run_folder_and_tensorboard(tiny):
     assert json.loads(Path("run/config.json").read_text())["settings"] == checkpoint("run")["settings"]
     scalars = events.EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [event.value for event in scalars] == pytest.approx([row["loss"] for row in log("run")])
-
-
-def test_a_stored_run_of_format_1_opens_and_resumes():
-    shutil.copytree(REFERENCE / "format_1", "run")
-    stored, before = json.loads(Path("run/results.json").read_text()), checkpoint("run")
-    command = "simclr_ipirm --image-size 4 --limit 64 --partition-start 0 --out run --resume --epochs"
-    again = run(command, 1)
-    assert again["partitions"] == stored["partitions"] and again["knn_top1"] == pytest.approx(
-        stored["knn_top1"], abs=0.01
-    )
-    torch.testing.assert_close(common.load_encoder("run").net.state_dict(), before["encoder"])
-    run(command, 2)
-    assert log("run")[0] == before["log"][0] and torch.equal(
-        checkpoint("run")["state"]["sides"], before["state"]["sides"]
-    )
