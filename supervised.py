@@ -1,13 +1,17 @@
 """The labelled baseline of the IP-IRM paper (appendix C.3.1), with optional MixUp.
 
 It trains the same encoders on the same augmented images with the same optimiser as simclr_ipirm.py, but on class
-labels. MixUp blends two images and their labels, with λ drawn from Beta(α, α):
+labels. MixUp (Zhang et al., 2018) blends two images and their labels, with λ drawn from Beta(α, α):
 
-  L = λ·CE(f(x̃), y) + (1 − λ)·CE(f(x̃), y′),    x̃ = λ·x + (1 − λ)·x′
+  x̃ = λ·x + (1 − λ)·x′        L = λ·CE(f(x̃), y) + (1 − λ)·CE(f(x̃), y′)
+
+Shapes: B images in a batch, C classes.
 
   python supervised.py                                    coloured digits; no download
   torchrun --nproc_per_node=4 supervised.py --dataset cifar100 --mixup 0.5
 """
+
+# ==== Paste from here: the method needs torch alone ===================================================================
 
 from typing import Any
 
@@ -15,23 +19,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+
+def draw_partners(labels: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+    """For each of a batch's B images: the row of its partner x′, and its own share λ."""
+    partner = torch.randperm(len(labels), device=labels.device)
+    concentration = torch.full((len(labels),), float(alpha), device=labels.device)
+    share = torch.distributions.Beta(concentration, concentration, validate_args=False).sample()
+    return partner, share
+
+
+def blend(x: Tensor, partner_x: Tensor, share: Tensor) -> Tensor:
+    """x̃ = λ·x + (1 − λ)·x′"""
+    return torch.lerp(partner_x, x, share.to(x.dtype).view(-1, 1, 1, 1))
+
+
+def mixup_loss(logits: Tensor, labels: Tensor, partner_labels: Tensor, share: Tensor) -> Tensor:
+    """λ·CE(f(x̃), y) + (1 − λ)·CE(f(x̃), y′). logits: B×C."""
+    own = F.cross_entropy(logits, labels, reduction="none")  # B
+    partners = F.cross_entropy(logits, partner_labels, reduction="none")  # B
+    return (share * own + (1 - share) * partners).mean()
+
+
+# ==== Paste to here ===================================================================================================
+
 import common
 from common import Args
-
-# ---- Flags and presets -----------------------------------------------------------------------------------------------
-
-PRESETS: dict[str, dict[str, Any]] = {"cdigits": dict(epochs=40, batch_size=128)}
-
-
-def parse_args(argv: common.Argv = None) -> Args:
-    parser = common.Parser("supervised", __doc__)
-    parser.add_training_flags(epochs=100, batch_size=256, lr=1e-3)
-    parser.add_view_flags()
-    add = parser.add_argument_group("supervised loss").add_argument
-    add("--mixup", type=common.WEIGHT, default=0.0, metavar="ALPHA", help="MixUp's α; 0 is off, the paper uses 0.5")
-    add("--weight-decay", type=common.WEIGHT, default=1e-6, help="Adam's weight decay")
-    return parser.parse(argv, common.VIEW_PRESETS, PRESETS)
-
 
 # ---- Model -----------------------------------------------------------------------------------------------------------
 
@@ -46,29 +58,28 @@ class Classifier(nn.Module):
         return self.head(self.encoder(x))
 
 
-# ---- Loss ------------------------------------------------------------------------------------------------------------
+# ---- Training --------------------------------------------------------------------------------------------------------
 
 
 def step_loss(net: nn.Module, x: Tensor, labels: Tensor, args: Args) -> Tensor:
     """x is this rank's images, and `labels` are the whole batch's."""
-    total = len(labels)
-    partner, own = torch.arange(total, device=x.device), x.new_ones(total)
-    if args.mixup:
-        partner = torch.randperm(total, device=x.device)
-        own = torch.distributions.Beta(args.mixup * own, args.mixup * own, validate_args=False).sample()
-        x = common.gather(x, total)[common.shard(partner)].lerp(x, common.shard(own).view(-1, 1, 1, 1))
-    with common.autocast(args):
-        logits = common.gather(net(x), total)
-    losses = [F.cross_entropy(logits, target, reduction="none") for target in (labels, labels[partner])]
-    return (own * losses[0] + (1 - own) * losses[1]).mean()
 
+    def classify(x: Tensor) -> Tensor:
+        with common.autocast(args):
+            return common.gather(net(x), len(labels))  # B×C, from all ranks
 
-# ---- Training --------------------------------------------------------------------------------------------------------
+    if not args.mixup:
+        return F.cross_entropy(classify(x), labels)
+    partner, share = draw_partners(labels, args.mixup)
+    whole_batch = common.gather(x, len(labels))  # a partner may be on another rank
+    mixed = blend(x, whole_batch[common.shard(partner)], common.shard(share))
+    return mixup_loss(classify(mixed), labels, labels[partner], share)
 
 
 def learning_rate(epoch: int, args: Args) -> float:
     """A tenth after 60% of the epochs, and a tenth of that after 80%."""
-    return args.lr * 0.1 ** sum(epoch >= share * args.epochs for share in (0.6, 0.8))
+    drops = sum(epoch >= share * args.epochs for share in (0.6, 0.8))
+    return args.lr * 0.1**drops
 
 
 def train(args: Args, data: common.Data) -> None:
@@ -77,28 +88,52 @@ def train(args: Args, data: common.Data) -> None:
             f"{args.dataset} has no labelled classes. Use a folder per class, or a self-supervised script."
         )
     data.train = data.labelled
-    common.seed(args.seed)
-    model = Classifier(args, len(data.classes))
-    net = common.distribute(model, args)
-    optimizer = torch.optim.Adam(model.parameters(), args.lr, weight_decay=args.weight_decay, fused=True)
-    augment = common.Augment.from_args(args)
-    run = common.Run(args, data, model, optimizer)
     labels = torch.from_numpy(data.train.factors[data.label]).to(args.device)
 
+    common.seed(args.seed)
+    model = Classifier(args, len(data.classes))
+    net = common.distribute(model, args)  # the same model, wrapped to average its gradients over the ranks
+    optimizer = torch.optim.Adam(model.parameters(), args.lr, weight_decay=args.weight_decay, fused=True)
+    augment = common.Augment.from_args(args)
+    run = common.Run(args, data, model, optimizer)  # with --resume, this restores both of them
+
     for epoch in range(run.first_epoch, args.epochs):
+        common.seed(args.seed, epoch)  # no epoch depends on earlier random draws, so a resumed run is exact
         optimizer.param_groups[0]["lr"] = learning_rate(epoch, args)
-        for index, images in run.batches(epoch):
-            loss = step_loss(net, augment(images, len(index)), labels[index], args)
+        batches = common.batches(data.train, args.batch_size, args, shuffle=True)
+        for index, images in run.track(batches, epoch):
+            x = augment(images, len(index))
+            loss = step_loss(net, x, labels[index], args)
             optimizer.zero_grad()
             run.scaler.scale(loss).backward()  # the scaler does nothing unless --precision is fp16
             run.scaler.step(optimizer)
             run.scaler.update()
             run.record(loss=loss)
-        run.end_epoch(epoch)
 
-    logits = model.head.cpu()(common.features(model.encoder, data.test, args, centre=data.centre))
-    scores = common.top_k(logits, torch.from_numpy(data.test.factors[data.label]), "head")
-    run.finish({"accuracy": scores["head_top1"], "accuracy_top5": scores["head_top5"]})
+        scores = common.probe(model.encoder, data, args, linear=False) if run.probe_is_due(epoch) else {}
+        run.log_epoch(epoch, scores)
+        run.save_checkpoint()
+
+    features = common.features(model.encoder, data.test, args, centre=data.centre)
+    truth = torch.from_numpy(data.test.factors[data.label])
+    head = common.top_k(model.head(features.to(args.device)), truth, "head")
+    scores = common.probe(model.encoder, data, args)
+    run.write_results(scores | {"accuracy": head["head_top1"], "accuracy_top5": head["head_top5"]})
+
+
+# ---- Flags and presets -----------------------------------------------------------------------------------------------
+
+PRESETS: dict[str, dict[str, Any]] = {"cdigits": dict(epochs=40, batch_size=128)}
+
+
+def parse_args(argv: common.Argv = None) -> Args:
+    parser = common.Parser("supervised", __doc__)
+    parser.add_training_flags(epochs=100, batch_size=256, lr=1e-3)
+    parser.add_view_flags()
+    add = parser.add_argument_group("supervised loss").add_argument
+    add("--mixup", type=common.WEIGHT, default=0.0, metavar="ALPHA", help="MixUp's α; 0 is off, the paper uses 0.5")
+    add("--weight-decay", type=common.WEIGHT, default=1e-6, help="Adam's weight decay")
+    return parser.parse(argv, common.VIEW_PRESETS, PRESETS)
 
 
 @common.command

@@ -49,7 +49,9 @@ def soft_risks(z1: Tensor, z2: Tensor, membership: Tensor, temperature: float = 
 
 
 @torch.enable_grad()
-def authors_search(z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float = 0.5, passes: int = 52) -> Tensor:
+def authors_search(
+    z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float = 0.5, passes: int = 52, **_: object
+) -> Tensor:
     """The published settings: one start from N(0, 1), batches of 3,096, and the plain mean of the two subsets."""
     logits = torch.randn(len(z1), 2, device=z1.device, requires_grad=True)
     optimizer = torch.optim.Adam([logits], 0.5, maximize=True)

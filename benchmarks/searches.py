@@ -1,6 +1,7 @@
 """Other readings of the partition search, each of which can stand in for `simclr_ipirm.find_partition`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,18 +23,18 @@ def scalar_theta_risks(z1: Tensor, z2: Tensor, membership: Tensor, temperature: 
     return (weight * (total.log() - positive)).sum(0), (weight * slope).sum(0).square()
 
 
-def scalar_theta(z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float) -> Tensor:
+def scalar_theta(z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float, **options: Any) -> Tensor:
     """For SimCLR's loss at τ = 0.5 only."""
-    return find_partition(z1, z2, risk=scalar_theta_risks, lambda2=lambda2)
+    return find_partition(z1, z2, risk=scalar_theta_risks, lambda2=lambda2, **options)
 
 
-def plain_mean(z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float) -> Tensor:
+def plain_mean(z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float, **options: Any) -> Tensor:
     def unweighted(a: Tensor, b: Tensor, membership: Tensor) -> tuple[Tensor, Tensor]:
         loss, penalty = risk(a, b, membership)
         undo = 0.5 / membership.mean(0).clamp_min(1e-6)  # the search multiplies by each subset's share
         return undo * loss, undo * penalty
 
-    return find_partition(z1, z2, risk=unweighted, lambda2=lambda2)
+    return find_partition(z1, z2, risk=unweighted, lambda2=lambda2, **options)
 
 
 SEARCHES: dict[str, Callable[..., Tensor]] = dict(authors=authors_search, scalar=scalar_theta, plain=plain_mean)

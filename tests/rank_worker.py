@@ -2,12 +2,12 @@
 
 import sys
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
 import torch
-from helpers import TRAINERS, run
+from helpers import TRAINERS, run, without_pictures
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -18,13 +18,6 @@ EVALUATIONS = {
     "finetune": "eval_transfer --protocol finetune --steps 3 --batch-size 15 --lr 0.1 --weight-decay 0 --augment crop",
     "codes": "eval_disentangle --fast",
 }
-
-
-def without_pictures():
-    patches = ExitStack()
-    for name in ("common.plot_curves", "common.report_chunks", "common.describe_sides", "vaes.draw"):
-        patches.enter_context(mock.patch(name, lambda *_: {}))
-    return patches
 
 
 def first_steps(data, out):
@@ -50,19 +43,19 @@ def first_steps(data, out):
 def resumed(data):
     """With BatchNorm and learned partitions: a whole run, and one that is stopped after its first epoch."""
     command = TRAINERS["moco"], "--dataset", data, "--epochs 3 --batch-size 15"
-    end_epoch = common.Run.end_epoch
+    save_checkpoint = common.Run.save_checkpoint
 
-    def stop(self, epoch):
-        end_epoch(self, epoch)
+    def stop(self):
+        save_checkpoint(self)
         raise SystemExit
 
     def finish(self, *_, **__):
         torch.save(self.state["sides"], f"sides{common.rank()}.pt")
 
-    with without_pictures(), mock.patch.object(common.Run, "finish", finish):
+    with without_pictures(), mock.patch.object(common.Run, "write_results", finish):
         run(*command, "--out=whole")
         for out in ("broken", "fewer-ranks"):
-            with mock.patch.object(common.Run, "end_epoch", stop), suppress(SystemExit):
+            with mock.patch.object(common.Run, "save_checkpoint", stop), suppress(SystemExit):
                 run(*command, f"--out={out}")
         run(*command, "--out=broken --resume")
 

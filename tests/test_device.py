@@ -30,16 +30,14 @@ class MetaRun(common.Run):
     """Feeds a script's own loop two batches on the meta device, where reading any value raises."""
 
     def __init__(self, args, data, model, optimizer):
-        self.model, self.first_epoch, self._sums, self._batch = model, 1, {}, 6
+        self.args, self.data, self.model, self.first_epoch, self._sums, self._batch = args, data, model, 1, {}, 6
         self.scaler = torch.amp.GradScaler("cpu", enabled=False)
         self.state = {"sides": torch.zeros(37, 2, dtype=torch.bool), "step": 0, "anneal_steps": 5}
 
-    def batches(self, epoch):
+    def track(self, batches, epoch):
         batch = torch.arange(6, device="meta"), torch.empty(6, 3, 16, 16, dtype=torch.uint8, device="meta")
         with NoCpuTensors():
             yield from (batch, batch)
-
-    def end_epoch(self, epoch):
         raise Finished(self)
 
 
@@ -62,13 +60,10 @@ def test_a_step_has_no_cpu_tensor_and_reads_no_value(command, tiny, monkeypatch)
 
 
 @pytest.mark.parametrize("method", TRAINERS)
-def test_bf16_stays_near_fp32(method, tiny, monkeypatch):
-    monkeypatch.setattr(common.Run, "finish", lambda *_, **__: None)
-    for name in ("common.report_chunks", "common.describe_sides", "vaes.draw"):
-        monkeypatch.setattr(name, lambda *_: {})
+def test_bf16_stays_near_fp32(method, tiny, no_pictures):
     random = "--partition random" * ("--partition" in TRAINERS[method])
     for precision in ("fp32", "bf16"):
-        run(TRAINERS[method], random, "--dataset", tiny, f"--epochs 1 --precision {precision} --out={precision}")
+        run(TRAINERS[method], random, "--dataset", tiny, f"--epochs 1 --precision {precision} --out {precision}")
     full, half = log("fp32")[0]["loss"], log("bf16")[0]["loss"]
     assert half != full and half == pytest.approx(full, rel=0.03)
 

@@ -1,9 +1,11 @@
 """The partition search, which stands in three scripts."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TRAINERS, checkpoint, run
+from helpers import TRAINERS, checkpoint, run
 
 import moco_ipirm
 import simclr_ipirm
@@ -23,10 +25,20 @@ def planted(n, share=0.5):
     return z + 0.3 * torch.randn(n, 16), z + 0.3 * torch.randn(n, 16), side
 
 
-def test_the_three_copies_are_identical():
-    sources = [(ROOT / f"{name}_ipirm.py").read_text() for name in ("simclr", "moco", "simsiam")]
-    copies = {source[source.index("# From here to") : source.index("# ---- Training")] for source in sources}
-    assert len(copies) == 1 and "def find_partition" in copies.pop()
+@pytest.mark.parametrize(
+    "name",
+    [
+        "subsets",
+        "search_objective",
+        "_maximise",
+        "score_partitions",
+        "search_is_due",
+        "add_partition",
+        "_search_and_report",
+    ],
+)
+def test_the_three_copies_are_identical(name):
+    assert len({inspect.getsource(getattr(script, name)) for script in (simclr_ipirm, moco_ipirm, simsiam_ipirm)}) == 1
 
 
 @pytest.mark.parametrize("script", [simclr_ipirm, moco_ipirm])
@@ -49,10 +61,19 @@ def test_sizes_stay_near_two_to_one():
     assert 0.25 < simclr_ipirm.find_partition(z1, z2).double().mean() < 0.75
 
 
-@pytest.mark.parametrize("n", [2, 3, 7])
-def test_a_few_images_can_be_searched(n):
-    found = simclr_ipirm.find_partition(torch.randn(n, 4), torch.randn(n, 4))
-    assert len(found) == n and set(found.tolist()) <= {0, 1}
+@pytest.mark.parametrize("n", [4, 6, 7, 9])
+def test_a_few_images_are_split_into_their_two_clusters(n):
+    side = torch.arange(n) % 2
+    z = torch.eye(4)[side] + 0.05 * torch.randn(2, n, 4)
+    assert agreement(simclr_ipirm.find_partition(*z), side) == 1
+
+
+@pytest.mark.parametrize("n", [2, 3])
+def test_too_few_images_for_two_subsets_keep_the_search_finite(n):
+    (z1, z2), logits = torch.randn(2, n, 4), (10 * torch.randn(n, 200)).requires_grad_()
+    objective = simclr_ipirm.search_objective(z1, z2, logits.sigmoid(), simclr_ipirm.search_risks, 0.5)
+    assert objective.isfinite().all() and torch.autograd.grad(objective.sum(), logits)[0].isfinite().all()
+    assert simclr_ipirm.find_partition(z1, z2).shape == (n,)
 
 
 def test_the_objective_is_at_least_the_authors():
