@@ -92,15 +92,17 @@ def train(args: Args, data: common.Data) -> None:
 
     common.seed(args.seed)
     model = Classifier(args, len(data.classes))
-    net = common.distribute(model, args)  # the same model, wrapped to average its gradients over the ranks
+    sync_batchnorm = common.setting(args, "sync_batchnorm")
+    net = common.distribute(model, args, sync_batchnorm)  # the model, wrapped to average gradients over the ranks
     optimizer = torch.optim.Adam(model.parameters(), args.lr, weight_decay=args.weight_decay, fused=True)
     augment = common.Augment.from_args(args)
     run = common.Run(args, data, model, optimizer)  # with --resume, this restores both of them
+    photos = common.uncropped(data.train, args)  # the training images, whole, to take crops from
 
     for epoch in range(run.first_epoch, args.epochs):
         common.seed(args.seed, epoch)  # no epoch depends on earlier random draws, so a resumed run is exact
         optimizer.param_groups[0]["lr"] = learning_rate(epoch, args)
-        batches = common.batches(data.train, args.batch_size, args, shuffle=True)
+        batches = common.batches(photos, args.batch_size, args, shuffle=True)
         for index, images in run.track(batches, epoch):
             x = augment(images, len(index))
             loss = step_loss(net, x, labels[index], args)
@@ -123,7 +125,7 @@ def train(args: Args, data: common.Data) -> None:
 
 # ---- Flags and presets -----------------------------------------------------------------------------------------------
 
-PRESETS: dict[str, dict[str, Any]] = {"cdigits": dict(epochs=40, batch_size=128)}
+PRESETS: dict[str, dict[str, Any]] = dict.fromkeys(("cdigits", "palette"), dict(epochs=40, batch_size=128))
 
 
 def parse_args(argv: common.Argv = None) -> Args:

@@ -50,7 +50,7 @@ def soft_risks(z1: Tensor, z2: Tensor, membership: Tensor, temperature: float = 
 
 @torch.enable_grad()
 def authors_search(
-    z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float = 0.5, passes: int = 52, **_: object
+    z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float = 0.5, passes: int = 52, **unused: object
 ) -> Tensor:
     """The published settings: one start from N(0, 1), batches of 3,096, and the plain mean of the two subsets."""
     logits = torch.randn(len(z1), 2, device=z1.device, requires_grad=True)

@@ -51,7 +51,7 @@ def test_a_step_has_no_cpu_tensor_and_reads_no_value(command, tiny, monkeypatch)
     data, args.device = common.load_data(args), "meta"
     monkeypatch.setattr(common, "Run", MetaRun)
     for kind in (torch.optim.Adam, torch.optim.SGD):  # there are no fused kernels for meta
-        monkeypatch.setattr(torch.optim, kind.__name__, partial(lambda kind, *a, fused, **k: kind(*a, **k), kind))
+        monkeypatch.setattr(torch.optim, kind.__name__, partial(lambda kind, *a, fused=None, **k: kind(*a, **k), kind))
     with pytest.raises(Finished) as end:
         script.train(args, data)
     (finished,) = end.value.args

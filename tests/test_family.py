@@ -28,7 +28,7 @@ def test_moco_step_matches_its_formula(tau):
 
     q, k = F.normalize(model(x1)), F.normalize(model.key_net(x2))
 
-    def risk(member):
+    def risk(member, tau):
         theta, losses = torch.ones((), dtype=torch.float64, requires_grad=True), []
         for i in (i for i in range(8) if member(index[i])):
             keys = [key for key, j in zip(model.queue, model.queue_index, strict=True) if j != index[i] and member(j)]
@@ -39,8 +39,9 @@ def test_moco_step_matches_its_formula(tau):
         loss = torch.stack(losses).mean()
         return loss, torch.autograd.grad(loss, theta, create_graph=True)[0] ** 2
 
-    risks = [risk(lambda j, p=p, s=s: j >= 0 and sides[j, p] == s) for p in (0, 1) for s in (0, 1)]
-    theirs = risk(lambda j: True)[0] + torch.stack([r[0] + 0.2 * r[1] for r in risks if r]).mean()
+    members = [lambda j, p=p, s=s: j >= 0 and sides[j, p] == s for p in (0, 1) for s in (0, 1)]
+    each = [risk(member, tau)[0] + 0.2 * risk(member, 0.5)[1] for member in members if risk(member, tau)]
+    theirs = risk(lambda j: True, tau)[0] + torch.stack(each).mean()
     assert_close(ours, theirs)
     weights = list(model.encoder.parameters())
     assert_close(torch.autograd.grad(ours, weights), torch.autograd.grad(theirs, weights))

@@ -17,7 +17,8 @@ def test_the_first_run(capsys):
     assert {"config.json", "log.jsonl", "checkpoint.pt", "curves.png", "partition_04.png"} < {
         p.name for p in out.iterdir()
     }
-    assert f"Results are in {out}" in printed.out and "linear_top1" in printed.out and "images/s" in printed.err
+    assert f"Results are in {out}" in printed.out and "linear_top1" in printed.out and "images/s" in printed.out
+    assert printed.err == ""  # no fragments of progress bars in a log
 
 
 @pytest.mark.parametrize("command", ["moco_ipirm", "simsiam_ipirm --search-views 1", "vaes"])

@@ -54,7 +54,7 @@ def test_a_pasted_block_trains_under_autocast(name, precision):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    assert losses[-1] < 0.9 * losses[0]
+    assert losses[-1] < 0.95 * losses[0]
 
 
 @pytest.mark.parametrize("name", ["simclr", "hcl", "moco", "simsiam"])

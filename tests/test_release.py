@@ -66,7 +66,7 @@ def test_resnet_checkpoints_keep_their_layout(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_stored_run_opens_scores_and_resumes_as_it_did(name, no_pictures):
+def test_a_stored_run_opens_scores_and_resumes_as_it_did(name, no_pictures, capsys):
     expected, before = stored("runs")[name], checkpoint(STORED / name)
     torch.testing.assert_close(release.features(STORED / name), expected["features"], atol=1e-4, rtol=1e-4)
 
@@ -81,7 +81,9 @@ def test_a_stored_run_opens_scores_and_resumes_as_it_did(name, no_pictures):
     run(RUNS[name], "--out run --resume --epochs 2")
     first, second = log("run")
     assert first == before["log"][0]
-    for key, value in expected["second_epoch"].items():
+    decoded_anew = name == "discont"  # format 1 read its 12-bit scans as nearly black
+    assert ("now decode differently" in capsys.readouterr().out) == decoded_anew
+    for key, value in {} if decoded_anew else expected["second_epoch"].items():
         assert second[key] == pytest.approx(value, rel=2e-3, abs=1e-5), key
     if "sides" in before["state"]:
         assert torch.equal(checkpoint("run")["state"]["sides"], before["state"]["sides"])

@@ -35,6 +35,9 @@ def planted(n, share=0.5):
         "search_is_due",
         "add_partition",
         "_search_and_report",
+        "measure_firmness",
+        "_stored_firmness",
+        "_write_partitions",
     ],
 )
 def test_the_three_copies_are_identical(name):
