@@ -20,6 +20,8 @@ from benchmarks.lab import Lab, seeded, show
 
 PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
 DIGITS = "--dataset cmnist --image-size 14 --limit 10000 --epochs 20 --batch-size 256"
+_ONE_STILL_EPOCH = "simclr_ipirm --partition none --epochs 1 --lr 1e-12"  # it sets BatchNorm's statistics alone
+_FLOORS = {"untrained encoder": _ONE_STILL_EPOCH, "raw pixels": f"{_ONE_STILL_EPOCH} --arch pixels"}
 
 
 def disentanglement(lab: Lab, base: str, metrics: str) -> dict[str, list[str]]:
@@ -51,30 +53,31 @@ def sprite_factors(lab: Lab) -> None:
 
 
 def against_controls(lab: Lab, base: str, few_shot: str, options: Sequence[str], tuning: int, fresh: int) -> None:
-    """Choose SimCLR's τ and IP-IRM's settings by linear accuracy on validation images, then test on fresh seeds."""
-    plain = {f"SimCLR, τ={t}": f"simclr_ipirm --partition none --temperature {t}" for t in (0.1, 0.2, 0.3, 0.5, 1.0)}
-    ours = {f"IP-IRM {flags}".strip(): f"simclr_ipirm --partition-every 5 {flags}".strip() for flags in ("", *options)}
-    tried = lab.run(seeded(plain | ours, f"{base} --validation", range(tuning)))
-    show(f"Validation: {base}; {tuning} seed(s)", tried, PROBES)
-    tuned, best = (max(arms, key=lambda arm: np.mean([r["linear_top1"] for r in tried[arm]])) for arms in (plain, ours))
-    arms = {"SimCLR, τ=0.5": plain["SimCLR, τ=0.5"], "IP-IRM": ours["IP-IRM"], f"Tuned: {tuned}": plain[tuned]}
-    arms |= {f"Tuned: {best}": ours[best], "The same with random partitions": f"{ours[best]} --partition random"}
-    commands = seeded(arms, base, range(100, 100 + fresh))
+    """Choose each method's flags among `options` by linear accuracy on validation images, then test on fresh seeds."""
+    methods = {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 5"}
+    arms = {f"{name}, τ = 0.5": f"{command} --temperature 0.5" for name, command in methods.items()}
+    for name, command in methods.items():
+        candidates = {flags: f"{command} {flags}" for flags in options}
+        tried = lab.run(seeded(candidates, f"{base} --validation", range(tuning)))
+        show(f"Validation: {name}; {base}; {tuning} seed(s)", tried, PROBES)
+        best = max(options, key=lambda flags: np.mean([run["linear_top1"] for run in tried[flags]]))
+        arms[f"{name}, tuned: {best}"] = candidates[best]
+    arms["the same with random partitions"] = f"{candidates[best]} --partition random"
+
+    commands = seeded(arms | _FLOORS, base, range(100, 100 + fresh))
     results = lab.run(commands)
-    for protocol in ("fewshot", "ifsl"):
-        for arm, runs in results.items():
-            scored = [f"eval_transfer {lab.checkpoint(c)} {few_shot} --protocol {protocol}" for c in commands[arm]]
-            for run, episodes in zip(runs, lab.run({arm: scored})[arm], strict=True):
-                run[protocol] = episodes["accuracy"]
-    show(f"Test: {base}; {fresh} fresh seeds", results, PROBES | {"5-shot": "fewshot", "5-shot IFSL": "ifsl"})
+    for arm, runs in results.items():
+        scored = [f"eval_transfer {lab.checkpoint(c)} {few_shot} --protocol fewshot" for c in commands[arm]]
+        for run, episodes in zip(runs, lab.run({arm: scored})[arm], strict=True):
+            run["fewshot"] = episodes["accuracy"]
+    show(f"Test: {base}; {fresh} fresh seeds", results, PROBES | {"5-shot": "fewshot"})
 
 
-OPTIONS = ("--lambda1 0", "--lambda1 1", "--temperature 0.2", "--temperature 1.0", "--partition-every 20")
+OPTIONS = tuple(f"--temperature {temperature}" for temperature in (0.1, 0.2, 0.3, 0.5))
 
 
 def digits(lab: Lab) -> None:
-    options = (*OPTIONS, "--partition-start 10 --partition-every 2")
-    against_controls(lab, DIGITS, "--dataset cmnist --limit 1000", options, tuning=2, fresh=4)
+    against_controls(lab, DIGITS, "--dataset cmnist --limit 1000", OPTIONS, tuning=2, fresh=4)
 
 
 def biased_digits(lab: Lab) -> None:
@@ -83,9 +86,8 @@ def biased_digits(lab: Lab) -> None:
 
 
 def cifar(lab: Lab) -> None:
-    base = f"{lab.dataset('cifar10')} --preset cifar10 --arch convnet --image-size 16 --crop-area 0.2 --blur 0"
-    few_shot, options = f"{lab.dataset('cifar10')} --limit 1000", ("--lambda1 0", "--temperature 0.2")
-    against_controls(lab, f"{base} --limit 10000 --epochs 12", few_shot, options, tuning=1, fresh=3)
+    base = f"{lab.dataset('cifar10')} --arch convnet --image-size 16 --limit 10000 --epochs 12 --precision bf16"
+    against_controls(lab, base, f"{lab.dataset('cifar10')} --limit 1000", OPTIONS[:2], tuning=1, fresh=3)
 
 
 def levers(lab: Lab) -> None:
@@ -97,6 +99,9 @@ def levers(lab: Lab) -> None:
         arms[f"{name}: SimCLR"] = f"simclr_ipirm {flags} --partition none"
         arms[f"{name}: IP-IRM"] = f"simclr_ipirm {flags} --partition-every {every}"
         arms[f"{name}: SimCLR, τ=0.3"] = f"simclr_ipirm {flags} --partition none --temperature 0.3"
+    for name, flags in {"MLP": "", "CNN": "--arch cnn --image-size 16"}.items():
+        arms[f"{name}: untrained"] = f"{_ONE_STILL_EPOCH} {flags}"
+    arms["raw pixels"] = _FLOORS["raw pixels"]
     show(f"Validation: {DIGITS}; 3 seeds", lab.run(seeded(arms, f"{DIGITS} --validation", range(3))), PROBES)
 
 
@@ -113,8 +118,7 @@ def searches(lab: Lab) -> None:
 
 
 def large_batch(lab: Lab) -> None:
-    options = ("--lambda1 0", "--lambda1 1", "--temperature 0.1", "--temperature 0.2", "--temperature 0.3")
-    against_controls(lab, f"{DIGITS} --batch-size 2048", "--dataset cmnist --limit 1000", options, tuning=2, fresh=4)
+    against_controls(lab, f"{DIGITS} --batch-size 2048", "--dataset cmnist --limit 1000", OPTIONS, tuning=2, fresh=4)
 
 
 def family(lab: Lab) -> None:
@@ -123,7 +127,11 @@ def family(lab: Lab) -> None:
     arms: dict[str, str] = {}
     for name, command in methods.items():
         arms |= {name: f"{command} --partition none", f"{name} + IP-IRM": f"{command} --partition-every 5"}
-    show(f"Test: {DIGITS}; 4 seeds", lab.run(seeded(arms | {"supervised": "supervised"}, DIGITS, range(4))), PROBES)
+    show(
+        f"Test: {DIGITS}; 4 seeds",
+        lab.run(seeded(arms | {"supervised": "supervised"} | _FLOORS, DIGITS, range(4))),
+        PROBES,
+    )
 
 
 def discont(lab: Lab) -> None:
@@ -145,18 +153,29 @@ def discont(lab: Lab) -> None:
         show(f"Test: {base}; seed 0", results, columns | {"100 × reconstruction error": "error"})
 
 
+def _encoders(lab: Lab, dataset: str, size: int) -> dict[str, str]:
+    """The flags for pretrained ResNet-18, an untrained one, and raw pixels."""
+    start = f"{_ONE_STILL_EPOCH} {dataset} --limit 256 --batch-size 16"
+    floors = {
+        "untrained ResNet-18": f"{start} --arch resnet18 --image-size 96",
+        "raw pixels": f"{start} --arch pixels --image-size 16",
+    }
+    lab.run({name: [command] for name, command in floors.items()})
+    return {
+        "ResNet-18": f"--checkpoint hf:timm/resnet18.a1_in1k --image-size {size}",
+        "untrained ResNet-18": f"{lab.checkpoint(floors['untrained ResNet-18'])} --image-size {size}",
+        "raw pixels": lab.checkpoint(floors["raw pixels"]),
+    }
+
+
 def transfer(lab: Lab) -> None:
-    photos, small = (
-        f"{lab.dataset('photos')} --image-size 160",
-        f"{lab.dataset('cifar10')} --image-size 64 --limit 2000",
-    )
-    for name, data in (("photos", photos), ("CIFAR-10", small)):
-        rows = {}
-        for model in ("resnet18", "resnet50"):
-            start = f"eval_transfer --checkpoint hf:timm/{model}.a1_in1k {data} --protocol"
-            found = lab.run({protocol: [f"{start} {protocol}"] for protocol in ("knn", "linear", "fewshot", "ifsl")})
-            rows[model] = [{protocol: run["accuracy"] for protocol, (run,) in found.items()}]
-        show(f"{name}: {data}", rows, {protocol: protocol for protocol in found})
+    rows, photos = {}, lab.dataset("photos")
+    encoders = {"ResNet-50": "--checkpoint hf:timm/resnet50.a1_in1k --image-size 160", **_encoders(lab, photos, 160)}
+    for name, flags in encoders.items():
+        start = f"eval_transfer {flags} {photos} --protocol"
+        found = lab.run({protocol: [f"{start} {protocol}"] for protocol in ("knn", "linear", "fewshot", "ifsl")})
+        rows[name] = [{protocol: run["accuracy"] for protocol, (run,) in found.items()}]
+    show(photos, rows, {protocol: protocol for protocol in found})
 
 
 def contexts(lab: Lab) -> None:
@@ -170,10 +189,14 @@ def contexts(lab: Lab) -> None:
             for row in data.train.rows[data.train.factors["class"] == label][60 * context :][:60]:
                 pixels = (data.train.store[row] @ matrix + offset).clip(0, 255).astype(np.uint8)
                 Image.fromarray(pixels).save(folder / f"{row}.png")
-    flags = "--checkpoint hf:timm/resnet18.a1_in1k --image-size 64 --test-seen 10 --test-unseen 20"
-    (run,) = lab.run({"": [f"nico_ood --dataset {shlex.quote(str(tree))} {flags}"]})[""]
+    start = f"nico_ood --dataset {shlex.quote(str(tree))} --test-seen 10 --test-unseen 20"
+    results = lab.run(
+        {name: [f"{start} {flags}"] for name, flags in _encoders(lab, lab.dataset("cifar10"), 64).items()}
+    )
+    for (run,) in results.values():
+        run["linear_accuracy"] = run["linear"]["accuracy"]
     columns = {"overall": "accuracy", "seen": "seen_accuracy", "zero-shot": "zero_shot_accuracy"}
-    show(flags, {"mapping + 10-NN": [run], "linear classifier": [run["linear"]]}, columns)
+    show(start, results, columns | {"linear classifier": "linear_accuracy"})
 
 
 COMPARISONS = digits, biased_digits, cifar, levers, large_batch, searches, family

@@ -130,6 +130,25 @@ def steps() -> None:
         report(f"{kind.__name__} step, no partitions / 8", none, eight, 1 / 1.05)
 
 
+def convnet() -> None:
+    """The default encoder for your own photos is small, so whatever else a step does shows most here."""
+    args = simclr_ipirm.parse_args("--dataset photos --image-size 32 --blur 0.5 --device cpu".split())
+    model = simclr_ipirm.SimCLR(args)
+    common.distribute(model, args)
+    optimizer, augment = torch.optim.Adam(model.parameters(), fused=True), common.Augment.from_args(args)
+    images = torch.randint(256, (256, 32, 32, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    x, sides = torch.rand(512, 3, 32, 32).contiguous(memory_format=torch.channels_last), torch.randint(2, (256, 8))
+
+    def step() -> None:
+        loss, _ = simclr_ipirm.step_loss(model, augment(images), augment(images), sides.float(), args)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    bare, whole = race(lambda: model.encoder.net(x).sum().backward(), step, repeats=40)
+    report("bare convnet / whole IP-IRM step with blur and 8 partitions", bare, whole, 0.88)
+
+
 def coded_factors(rows: int, codes: int, classes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     rng = np.random.default_rng(0)
     y = rng.integers(0, classes, (rows * 3 // 2, len(classes)))
@@ -178,7 +197,7 @@ def episodes() -> None:
     report("2,000 episodes, loop (100 × 20 timed ones) / ours", 100 * slow, fast, 50)
 
 
-BENCHMARKS = {f.__name__: f for f in (loss, augmentation, search, steps, metrics, centre_loss, episodes)}
+BENCHMARKS = {f.__name__: f for f in (loss, augmentation, search, steps, convnet, metrics, centre_loss, episodes)}
 
 
 def main() -> None:
