@@ -13,11 +13,9 @@ Shapes: B images in a batch, C classes.
 
 # ==== Paste from here: the method needs torch alone ===================================================================
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def draw_partners(labels: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
@@ -41,6 +39,10 @@ def mixup_loss(logits: Tensor, labels: Tensor, partner_labels: Tensor, share: Te
 
 
 # ==== Paste to here ===================================================================================================
+
+from typing import Any
+
+from torch import nn
 
 import common
 from common import Args

@@ -7,7 +7,6 @@ It takes the flags of simclr_ipirm.py. Ours also carries eight partitions. light
 loader workers, and like ours it has channels-last weights and the fused Adam.
 """
 
-import os
 import sys
 from collections.abc import Callable
 
@@ -49,18 +48,19 @@ def _our_epoch(split: common.Split, args: common.Args) -> Callable[[], None]:
 
 
 def _their_epoch(split: common.Split, args: common.Args, workers: int) -> Callable[[], None]:
-    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing it would call its makers' server
-    lightly = common.optional("lightly")
-    transform = lightly.transforms.SimCLRTransform(
+    losses, modules, transforms = (
+        common.optional(f"lightly.{part}") for part in ("loss", "models.modules", "transforms")
+    )
+    transform = transforms.SimCLRTransform(
         args.image_size, cj_strength=0.5, min_scale=args.crop_area, gaussian_blur=args.blur
     )
     loader = DataLoader(
         _Views(split, transform), args.batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0
     )
     encoder = common.Encoder.from_args(args)
-    head = lightly.models.modules.SimCLRProjectionHead(encoder.dim, 512, 128)
+    head = modules.SimCLRProjectionHead(encoder.dim, 512, 128)
     model = common.distribute(nn.Sequential(encoder.net, head), args)
-    optimizer, criterion = torch.optim.Adam(model.parameters(), fused=True), lightly.loss.NTXentLoss()
+    optimizer, criterion = torch.optim.Adam(model.parameters(), fused=True), losses.NTXentLoss()
 
     def epoch() -> None:
         for views in loader:

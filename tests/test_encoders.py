@@ -5,8 +5,9 @@ import json
 import os
 import re
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -41,10 +42,10 @@ def test_small_images_get_the_small_stem(size, kernel):
 
 
 @cache
-def resnet(depth=18, small=False):
+def resnet(depth=18, small=False, padding=1):
     net = getattr(torchvision.models, f"resnet{depth}")().eval()
     if small:
-        net.conv1, net.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
+        net.conv1, net.maxpool = nn.Conv2d(3, 64, 3, 1, padding, bias=False), nn.Identity()
     net.bn1.running_mean.normal_()
     return net
 
@@ -88,6 +89,18 @@ LAYOUTS = {
         | under("backbone.", numbered(s, "014567"))
     },
     "timm": lambda s: {"state_dict": other(s), "state_dict_ema": under("module.", s)},
+    "pytorch's tutorial": lambda s: {"epoch": 3, "model_state_dict": s, "optimizer_state_dict": {"state": {0: HEAD}}},
+    "net": lambda s: {"net": under("module.", s), "acc": 93.0},
+    "vissl": lambda s: {
+        "classy_state_dict": {"base_model": {"model": {"trunk": under("_feature_blocks.", s), "heads": HEAD}}}
+    },
+    "moco v3": lambda s: {"state_dict": under("module.momentum_encoder.", other(s)) | under("module.base_encoder.", s)},
+    "numpy and paths": lambda s: {
+        "teacher": s,
+        "best": np.float64(0.5),
+        "schedule": np.arange(3.0),
+        "args": argparse.Namespace(out=Path("runs"), data=PureWindowsPath("C:/data")),
+    },
 }
 
 
@@ -103,6 +116,20 @@ def test_the_ipirm_authors_layout():
     assert_opens_as("model.pth", net, common.CIFAR_COLOURS)
 
 
+def test_solo_learns_cifar_stem_is_guessed_aloud_and_can_be_overridden(capsys):
+    net = resnet(small=True, padding=2)
+    torch.save(
+        {"state_dict": under("backbone.", net.state_dict()) | {"classifier.weight": torch.ones(10, 512)}}, "solo.ckpt"
+    )
+    assert_opens_as("solo.ckpt", net, ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)))
+    said = capsys.readouterr().out
+    assert "resnet18, with a 3×3 stem of padding 2" in said and "32 px" in said and "0.2435" in said
+    torch.save(net.state_dict(), "bare.pt")
+    assert common.load_encoder("bare.pt").spec.stem_padding == 1
+    spec = common.load_encoder("bare.pt", colours="cifar", stem_padding=2).spec
+    assert (spec.mean, spec.std, spec.stem_padding) == (*common.CIFAR_COLOURS, 2)
+
+
 def test_safetensors_and_the_hubs_normalisation(monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
     pytest.importorskip("safetensors.torch").save_file(resnet().state_dict(), "model.safetensors")
@@ -110,6 +137,9 @@ def test_safetensors_and_the_hubs_normalisation(monkeypatch):
     Path("config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.5] * 3}}))
     monkeypatch.setattr(hub, "hf_hub_download", lambda repository, name: {"owner/model": name}[repository])
     assert_opens_as("hf:owner/model", resnet(), ([0.5] * 3, [0.5] * 3))
+    Path("config.json").write_text(json.dumps({"architecture": "resnetblur18"}))
+    with pytest.raises(common.UserError, match="is a resnetblur18"):
+        common.load_encoder("hf:owner/model")
     with pytest.raises(common.UserError, match="cannot fetch hf:owner/other"):
         common.load_encoder("hf:owner/other")
 
@@ -121,6 +151,12 @@ def test_nothing_is_left_random():
         "lacks weights layer4.1": {k: v for k, v in state.items() if not k.startswith("layer4.1")},
         "wrong shape for weights bn1.bias": state | {"bn1.bias": torch.ones(3)},
         "no ResNet": HEAD,
+        "several ResNets": {"one": state, "another": state},
+        "lacks weights conv1": {  # lightly's ResNetGenerator, whose shortcuts and stem have other names
+            key.replace("downsample", "shortcut"): value
+            for key, value in under("backbone.", state).items()
+            if ".layer" in key
+        },
     }
     for message, broken in cases.items():
         torch.save(broken, "broken.pt")

@@ -115,6 +115,16 @@ def test_shapes3d_is_read_in_blocks_and_split_at_random(monkeypatch):
     three = load("shapes3d", "--factors scale shape orientation").test
     assert (np.stack(list(three.factors.values()), 1) == pixels(three)[:, 0, 3:6, 0]).all()
     assert reads.count("/images") == 2
+    monkeypatch.setitem(common.DATASETS, "shapes3d", lambda args: common.load_shapes3d(args, count=500))
+    sizes = [sum(map(len, load(name).splits.values())) for name in ("shapes3d", "shapes3d_full")]
+    assert sizes == [500, len(levels)]
+
+
+def test_the_palette_says_nothing_of_the_digit():
+    data = load("palette")
+    corners = ["#{:02x}{:02x}{:02x}".format(*pixel) for pixel in pixels(data.train)[:, 0, 0]]
+    assert corners == [data.values["background"][i] for i in data.train.factors["background"]]
+    assert data.label == "digit" and abs(np.corrcoef(*data.train.factors.values())[0, 1]) < 0.1
 
 
 def test_cars3d_from_its_archive():

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 import release
 import torch
-from helpers import checkpoint, log, run
+from helpers import checkpoint, log, refused, run
 from release import RESNETS, RUNS, SCRIPTS, STORED
+
+import common
 
 
 def stored(name):
@@ -87,3 +89,55 @@ def test_a_stored_run_opens_scores_and_resumes_as_it_did(name, no_pictures, caps
         assert second[key] == pytest.approx(value, rel=2e-3, abs=1e-5), key
     if "sides" in before["state"]:
         assert torch.equal(checkpoint("run")["state"]["sides"], before["state"]["sides"])
+
+
+def test_a_run_of_format_1_keeps_its_settings_through_every_resume(no_pictures):
+    release.write_data()
+    shutil.copytree(STORED / "moco", "run")
+    assert "--penalty-temperature was None" in refused(RUNS["moco"], "--out run --resume --penalty-temperature 0.5")
+    for epochs in (2, 3):
+        run(RUNS["moco"], "--out run --resume --epochs", epochs)
+    saved = checkpoint("run")
+    assert saved["format"] == 2 and saved["settings"]["penalty_temperature"] is None
+    assert not saved["settings"]["whole_crops"] and Path("run/partitions.csv").read_text().startswith(
+        "file,partition_1,"
+    )
+
+
+def test_a_run_of_format_1_does_not_resume_on_other_files():
+    release.write_data()
+    shutil.copytree(STORED / "discont", "run")
+    for path in Path("scans/ant").iterdir():
+        shutil.copy("scans/bee/1.png", path)
+    assert "other images" in refused(RUNS["discont"], "--out run --resume")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_program_may_train_with_the_args_of_the_release(name, no_pictures):
+    """They lack every flag that has come since."""
+    release.write_data()
+    before = checkpoint(STORED / name)
+    args = common.Args(**before["settings"] | {"out": "run"})
+    importlib.import_module(args.script).train(args, common.load_data(args))
+    if name != "discont" and "--partition-start" not in RUNS[name]:  # a search amplifies rounding
+        assert log("run")[0]["loss"] == pytest.approx(before["log"][0]["loss"], rel=2e-3)
+    assert checkpoint("run")["encoder"].keys() == before["encoder"].keys()
+
+
+def test_a_loop_written_with_the_released_run_methods(tiny, no_pictures):
+    parser = common.Parser("mine", None)
+    parser.add_training_flags(epochs=2, batch_size=16, lr=0.01)
+    parser.add_view_flags()
+    parser.add_argument("--labels", type=int, default=3)  # its own flag, of a name that is now shared
+    args = parser.parse(["--dataset", str(tiny), "--eval-every", "2"])
+    data = common.load_data(args)
+    model = torch.nn.ModuleDict({"encoder": common.Encoder.from_args(args)})
+    mine = common.Run(args, data, model, torch.optim.SGD(model.parameters(), 0.01))
+    for epoch in range(2):
+        for index, images in mine.batches(epoch):
+            mine.record(size=torch.tensor(len(images)), first=index[0])
+        row = mine.end_epoch(epoch)
+    mine.finish({"own": 0.5})
+    assert row["size"] == pytest.approx((16 * 16 + 21 * 21) / 37) and "knn_top1" in row and log(args.out)[1] == row
+    assert {"own", "linear_top1"} < set(json.loads(Path(args.out, "results.json").read_text()))
+    assert common.write_config(common.Args(script="scores", out=None)) == Path("runs/scores-1")

@@ -4,13 +4,15 @@ import errno
 import itertools
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import TRAINERS, assert_same_training, checkpoint, log, refused, run, start
+from helpers import TRAINERS, assert_same_training, checkpoint, load, log, patterned, refused, run, save_images, start
 
 import common
 import simclr_ipirm
@@ -50,6 +52,7 @@ def test_a_real_signal(how, tiny):
     process = start("-m", *command, "broken --epochs 10000", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
     while process.poll() is None and not Path("broken/log.jsonl").exists():
         time.sleep(0.01)
+    assert "another job is writing to broken" in refused(*command, "broken --resume --epochs 10000")
     process.send_signal(how)
     output, _ = process.communicate()
     assert process.returncode and "Traceback" not in output and ("--resume" in output) == (how == signal.SIGINT)
@@ -64,6 +67,55 @@ def test_a_torn_log_is_mended_and_more_epochs_are_allowed(tiny):
     Path("run/log.jsonl").write_text(Path("run/log.jsonl").read_text()[:-20])
     run(QUICK, tiny, "--epochs 3 --resume")
     assert [row["epoch"] for row in log("run")] == [1, 2, 3]
+
+
+def test_a_run_that_is_being_extended_has_no_results(tiny, monkeypatch):
+    first = run(QUICK, tiny, "--epochs 1")
+    fail_while_saving(monkeypatch, 2, KeyboardInterrupt)
+    refused(QUICK, tiny, "--epochs 5 --resume")
+    assert not Path("run/results.json").exists()
+    assert json.loads(Path("run/results_after_1_epochs.json").read_text()) == first
+
+
+@pytest.mark.parametrize("key", ["x_train", "x_test", "y_test"])
+def test_one_changed_value_anywhere_in_the_arrays_stops_a_resume(key):
+    labels = np.arange(300) % 3
+    arrays = dict(
+        x_train=patterned(labels, 5), y_train=labels, x_test=patterned(labels[:9], 5), y_test=labels[:9].copy()
+    )
+    np.savez("set.npz", **arrays)
+    run(QUICK, "set.npz --epochs 1")
+    assert 0 not in load("set.npz").train.sample(64).rows  # which is all that format 1 looked at
+    arrays[key].flat[0] ^= 1
+    np.savez("set.npz", **arrays)
+    assert "other images, labels or splits" in refused(QUICK, "set.npz --epochs 2 --resume")
+
+
+def test_a_folder_may_move_but_not_change():
+    save_images("set", patterned(range(200), 4))
+    run(QUICK, "set --epochs 1")
+    os.rename("set", "moved")
+    run(QUICK, "moved --epochs 2 --resume --cache-gb 0 --workers 0")
+    unseen = min(set(range(200)) - set(load("moved").train.sample(64).rows))
+    shutil.copy("moved/199.png", f"moved/{unseen:03d}.png")
+    assert "other images, labels or splits" in refused(QUICK, "moved --epochs 3 --resume")
+
+
+@pytest.mark.parametrize("again", ["", "--resume"])
+def test_after_running_out_of_memory_a_smaller_batch_is_welcome(again, tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(simclr_ipirm, "step_loss", lambda *_: torch.empty(2**58))
+        assert "out of memory. Lower --batch-size" in refused(QUICK, tiny, again)
+    run(QUICK, tiny, again, "--batch-size 8 --epochs 1")
+    assert checkpoint("run")["settings"]["batch_size"] == 8
+
+
+@pytest.mark.parametrize("name", ["config.json", "split.csv", "partitions.csv", "curves.png"])
+def test_a_users_file_is_never_overwritten(name, tiny):
+    Path("run").mkdir()
+    Path("run", name).write_text("mine")
+    assert f"already holds {name}" in refused(QUICK, tiny, "--resume")
+    assert os.listdir("run") == [name] and Path("run", name).read_text() == "mine"
 
 
 def test_a_run_is_never_overwritten(tiny):

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import io
 import os
 import re
 import shlex
@@ -47,6 +48,14 @@ def test_help_has_defaults_and_examples(name, capsys):
     assert stop.value.code == 0 and "(default: 0)" in " ".join(text.split()) and f"python {name}.py" in text
 
 
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_help_survives_a_windows_pipe(name, monkeypatch):
+    monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    with pytest.raises(SystemExit) as stop:
+        run(name, "--help")
+    assert stop.value.code == 0 and b"--seed" in pipe.buffer.getvalue()
+
+
 def test_the_commands_in_the_docs_parse():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("*.py")]
     text = "\n".join(re.sub(r"\\+\n *", "", page.read_text()) for page in pages)
@@ -63,6 +72,9 @@ def test_the_commands_in_the_docs_parse():
         ("simclr_ipirm --batch-size 1", "--batch-size"),
         ("simclr_ipirm --temperature 0", "--temperature"),
         ("simclr_ipirm --lr nan", "--lr"),
+        ("simclr_ipirm --weight-decay 1e39", "--weight-decay"),
+        ("simclr_ipirm --batch-size 99999999999999999999", "--batch-size"),
+        ("simclr_ipirm --device abacus", "cannot use --device abacus"),
         ("simclr_ipirm --image-size 5000", "to 1024"),
         ("simclr_ipirm --arch vgg16", "at least 32"),
         ("simclr_ipirm --mixup 1 --loss hcl", "--mixup"),

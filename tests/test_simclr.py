@@ -158,3 +158,20 @@ def test_imix_partners_share_a_subset():
 )
 def test_presets_are_the_papers_and_flags_override(flags, expected):
     assert expected.items() <= vars(simclr.parse_args(flags.split())).items()
+
+
+@pytest.mark.parametrize("variant", [{}, dict(tau_plus=0.1, beta=1.0)])
+@pytest.mark.parametrize("tau", [0.02, 0.2])
+def test_the_penalty_has_its_own_temperature(tau, variant):
+    z1, z2, membership = problem(2, n=30)
+    membership[:2] = 1
+    formula = partial(debiased, z1, z2, membership, **dict(tau_plus=0, beta=0) | variant)
+    ours = simclr.subset_risks(z1, z2, membership, tau, penalty_temperature=0.5, **variant)
+    assert_same_risks(ours, (formula(tau)[0], formula(0.5)[1]), (z1, z2))
+
+
+def test_at_any_temperature_a_step_takes_the_authors_penalty():
+    saved = {key: torch.from_numpy(value) for key, value in np.load(REFERENCE / "ipirm_loss.npz").items()}
+    z, args = torch.stack([saved["z1"], saved["z2"]], 1), simclr.parse_args(["--temperature", "0.2"])
+    _, penalty = simclr.step_loss(lambda views: z, z, z, saved["membership"][:, [1, 3]], args)
+    assert penalty.item() == pytest.approx(saved["penalty_per_logit"][1:].mean().item(), rel=2e-3)

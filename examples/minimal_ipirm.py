@@ -1,0 +1,116 @@
+"""IP-IRM (Wang et al., NeurIPS 2021) in one page, written to be read. docs/walkthrough.md goes through it.
+It is for the CPU, and for batches that hold images of every subset: to copy the method, take simclr_ipirm.py's.
+
+Digits are red or green at random. The method is never told so, and finds it: python minimal_ipirm.py
+"""
+
+import matplotlib.pyplot as plt
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+TEMPERATURE, LAMBDA1, LAMBDA2 = 0.5, 0.2, 0.5  # τ, and the penalty's weights in Eq. 2 and in Eq. 3
+
+
+def subset_risk(z1: Tensor, z2: Tensor, member: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 1 in one subset, and its penalty. z1, z2: B×D views. member: B, 1 inside the subset and 0 outside."""
+    z = F.normalize(torch.cat([z1, z2]))  # 2B×D
+    member = member.repeat(2)  # 2B
+    image = torch.arange(len(z1)).repeat(2)  # 2B: which image each row shows
+    other_image = image[:, None] != image  # 2B×2B
+    positive = (z * z.roll(len(z1), 0)).sum(1) / TEMPERATURE  # 2B: each row with its other view
+    similarity = torch.exp(z @ z.T / TEMPERATURE)  # 2B×2B
+    negatives = (similarity * other_image * member).sum(1)  # 2B: the subset's other images
+
+    theta = torch.ones((), requires_grad=True)  # the dummy classifier
+    p = torch.exp(theta * positive) / (torch.exp(theta * positive) + negatives)
+    loss = (member * -p.log()).sum() / member.sum()
+    (gradient,) = torch.autograd.grad(loss, theta, create_graph=True)  # in the graph, so that it can be minimised
+    return loss, gradient**2
+
+
+def training_loss(z1: Tensor, z2: Tensor, partitions: list[Tensor]) -> Tensor:
+    """Eq. 2: the plain loss, plus the mean over the subsets of every partition. Each partition: B zeros and ones."""
+    total, _ = subset_risk(z1, z2, torch.ones(len(z1)))
+    for side in partitions:
+        for member in (1 - side, side):
+            loss, penalty = subset_risk(z1, z2, member)
+            total = total + (loss + LAMBDA1 * penalty) / (2 * len(partitions))
+    return total
+
+
+def find_partition(z1: Tensor, z2: Tensor) -> Tensor:
+    """Eq. 3: the split on which the frozen projections do worst. Each image's side is a sigmoid until the end."""
+    logits = (0.01 * torch.randn(len(z1))).requires_grad_()
+    optimizer = torch.optim.Adam([logits], lr=0.1, maximize=True)
+    for _ in range(100):
+        side = torch.sigmoid(logits)  # N: how far each image is in subset 1
+        objective = torch.zeros(())
+        for member in (1 - side, side):
+            loss, penalty = subset_risk(z1, z2, member)
+            objective = objective + loss + LAMBDA2 * penalty
+        optimizer.zero_grad()
+        objective.backward()
+        optimizer.step()
+    return (logits > 0).float()
+
+
+def augment(images: Tensor) -> Tensor:
+    """A view: some pixels dropped, and a little noise. It never changes the colour."""
+    return F.dropout(images, 0.2) + 0.05 * torch.randn_like(images)
+
+
+def train(images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """The partitions, and the projections that each was found on."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 128), nn.ReLU(), nn.Linear(128, 32))
+    optimizer = torch.optim.Adam(model.parameters())
+    partitions, projections = [], []
+    for epoch in range(30):
+        if epoch in (2, 12, 22):  # step 2: search, with the model frozen
+            with torch.no_grad():
+                z1, z2 = model(augment(images)), model(augment(images))
+            partitions.append(find_partition(z1, z2))
+            projections.append(F.normalize(z1))
+        for batch in torch.randperm(len(images)).split(100):  # step 1: train
+            z1, z2 = model(augment(images[batch])), model(augment(images[batch]))
+            loss = training_loss(z1, z2, [side[batch] for side in partitions])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    return partitions, projections
+
+
+def draw_subsets(images: Tensor, partitions: list[Tensor]) -> None:
+    figure, axes = plt.subplots(len(partitions), 2, figsize=(8, 2.2), layout="constrained", squeeze=False)
+    for p, side in enumerate(partitions):
+        for k in (0, 1):
+            row = torch.cat(list(images[side == k][:12]), dim=2)  # 3×8×96: twelve digits in a row
+            axes[p, k].imshow(row.permute(1, 2, 0))
+            axes[p, k].set(title=f"partition {p + 1}, subset {k}", xticks=[], yticks=[])
+    figure.savefig("subsets.png")
+
+
+def draw_similarities(projections: list[Tensor], partitions: list[Tensor]) -> None:
+    figure, axes = plt.subplots(1, len(partitions), figsize=(8, 2.6), layout="constrained", squeeze=False)
+    for p, (z, side) in enumerate(zip(projections, partitions, strict=True)):
+        z = z[side.argsort()][::5]  # every fifth image, subset 0 first
+        picture = axes[0, p].imshow(z @ z.T, vmin=-1, vmax=1, cmap="RdBu_r")
+        axes[0, p].set(title=f"at search {p + 1}", xticks=[], yticks=[])
+    figure.colorbar(picture, label="cosine")
+    figure.savefig("similarities.png")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    digits = torch.tensor(load_digits().images[:500], dtype=torch.float32) / 16  # N×8×8
+    red = torch.rand(len(digits), 1, 1) < 0.5  # the hidden factor
+    images = torch.stack([digits * red, digits * ~red, digits * 0], dim=1)  # N×3×8×8
+
+    partitions, projections = train(images)
+    for p, side in enumerate(partitions):
+        same = (side == red.flatten()).float().mean()
+        print(f"partition {p + 1} agrees with colour on {max(same, 1 - same):.0%} of the images")
+    draw_subsets(images, partitions)
+    draw_similarities(projections, partitions)
+    print("See subsets.png and similarities.png.")

@@ -1,0 +1,30 @@
+"""The examples that teach IP-IRM."""
+
+import runpy
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT
+
+import simclr_ipirm
+
+LESSON = str(ROOT / "examples" / "minimal_ipirm.py")
+
+
+@pytest.mark.parametrize("partitions", [0, 3])
+def test_the_lessons_loss_is_the_fast_one(partitions):
+    z, sides = torch.randn(2, 40, 8, dtype=torch.float64, requires_grad=True), torch.randint(2, (40, partitions))
+    slow = runpy.run_path(LESSON)["training_loss"](*z, list(sides.T.double()))
+    fast, _ = simclr_ipirm.ipirm_loss(*z, sides, partial(simclr_ipirm.subset_risks, temperature=0.5), 0.2)
+    torch.testing.assert_close(slow, fast)
+    torch.testing.assert_close(torch.autograd.grad(slow, z), torch.autograd.grad(fast, z))
+
+
+def test_the_lesson_finds_colour(capsys, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    lesson = runpy.run_path(LESSON, run_name="__main__")
+    same = (lesson["partitions"][0] == lesson["red"].flatten()).float().mean()
+    assert max(same, 1 - same) > 0.95 and "partition 1 agrees with colour" in capsys.readouterr().out
+    assert {path.name for path in Path().glob("*.png")} == {"subsets.png", "similarities.png"}

@@ -1,0 +1,84 @@
+"""What a run says of its partitions: partitions.csv, firmness, chance, and --max-ratio."""
+
+import csv
+
+import numpy as np
+import pytest
+import torch
+from helpers import TRAINERS, checkpoint, patterned, run, save_images
+
+import common
+import simclr_ipirm
+
+
+def table(folder):
+    with open(f"{folder}/partitions.csv", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_each_file_is_listed_on_its_side(no_pictures):
+    save_images("set/=red", patterned([0] * 20))
+    save_images("set/grün", patterned([1] * 20))
+    results = run("simclr_ipirm --dataset set --arch mlp --jitter 0 --grey 0 --epochs 3 --out run")
+    rows = table("run")
+    assert list(rows[0]) == ["file", "partition_1", "firmness_1"] and len(rows) == 32
+    sides = {(row["file"].rpartition("/")[0], row["partition_1"]) for row in rows}
+    assert sides in ({("./=red", "0"), ("grün", "1")}, {("./=red", "1"), ("grün", "0")})
+    assert all(float(row["firmness_1"]) > 0 for row in rows)
+    assert (
+        results["partitions"][0]["agreement"] == {"class": 1}
+        and 0.5 < results["partitions"][0]["chance"]["class"] < 0.7
+    )
+
+
+@pytest.mark.parametrize("method", ["simclr", "moco", "simsiam"])
+def test_arrays_are_listed_by_row_under_the_partitions_that_are_kept(method, no_pictures):
+    np.savez("set.npz", images=patterned(range(30)), labels=np.arange(30) % 3)
+    run(TRAINERS[method], "--dataset set.npz --epochs 3 --partition-every 1 --max-partitions 2 --out run")
+    rows, state = table("run"), checkpoint("run")["state"]
+    assert list(rows[0]) == ["index", "partition_2", "partition_3", "firmness_2", "firmness_3"]
+    assert [int(row["index"]) for row in rows] == common.load_data(
+        common.read_run("run", f"{method}_ipirm")[0]
+    ).train.rows.tolist()
+    assert [[row["partition_2"] == "1", row["partition_3"] == "1"] for row in rows] == state["sides"].tolist()
+    assert [float(row["firmness_3"]) for row in rows] == pytest.approx(state["firmness"][:, 1].tolist(), rel=1e-3)
+
+
+def test_firmness_follows_the_gain_from_moving_each_image():
+    z = torch.randn(120, 6, dtype=torch.float64)
+    z[:, 0] = torch.linspace(-4, 4, 120)
+    side, risk = (z[:, 0] > 0).long(), simclr_ipirm.search_risks
+    side[0] = 1  # on the wrong side
+    firmness = simclr_ipirm.measure_firmness(z, z, side, risk)
+    moved = (side[:, None] != torch.eye(120)).double()  # column i has image i on the other side
+    fall = simclr_ipirm.search_objective(z, z, side[:, None].double(), risk, 0.5) - simclr_ipirm.search_objective(
+        z, z, moved, risk, 0.5
+    )
+    assert torch.corrcoef(torch.stack([firmness, fall]))[0, 1] > 0.99 and firmness.argmin() == 0 > firmness[0]
+
+
+def test_pictures_show_the_firmest_images_first(tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr(
+        common, "show_images", lambda axes, images, *_: shown.append((255 * images[:, 0, 0, 0]).round())
+    )
+    data = common.Data(common.Split.of(np.arange(6, dtype=np.uint8).reshape(6, 1, 1, 1)))
+    common.draw_sides(tmp_path / "a.png", data, torch.arange(6) % 2, "", torch.tensor([1.0, 9, 3, 7, 2, 8]))
+    assert [images.tolist() for images in shown] == [[2, 4, 0], [1, 5, 3]]
+
+
+def test_chance_is_what_a_random_split_scores():
+    data = common.Data(common.Split.of(patterned(range(400), 4), {"pair": np.arange(400) // 2}))
+    data.values = {"pair": [str(i) for i in range(200)]}
+    # Half of the pairs fall on one side, and the rest score a half.
+    assert common.chance_agreement(data, torch.arange(400) < 200)["pair"] == pytest.approx(0.75, abs=0.02)
+
+
+def test_a_planted_tenth_is_found_once_the_ratio_allows(no_pictures):
+    labels = (np.arange(200) % 10 == 0).astype(int)
+    np.savez("set.npz", images=patterned(labels, 8), labels=labels)
+    start = "simclr_ipirm --dataset set.npz --arch pixels --colours imagenet --jitter 0 --grey 0 --epochs 3"
+    (limited,) = run(start, "--out limited")["partitions"]
+    (free,) = run(start, "--max-ratio 10 --out free")["partitions"]
+    assert free["agreement"]["class"] == 1 and min(free["share"], 1 - free["share"]) == pytest.approx(0.1)
+    assert 0.2 < limited["share"] < 0.8
