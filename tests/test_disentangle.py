@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import REFERENCE, refused, run, save_encoder
+from helpers import REFERENCE, pasted, refused, run, save_encoder
 from sklearn.metrics import mutual_info_score
+from sklearn.svm import LinearSVC
 
 import eval_disentangle as metrics
 
@@ -37,6 +38,25 @@ def test_scores_match_disentanglement_lib(name):
     columns = ("dci_informativeness", "irs", "modularity", "explicitness", "lr", "gbt")
     assert ours["average"] == pytest.approx(np.mean([ours[column] for column in columns]))
     assert Path("scores/maps.png").exists()
+
+
+def test_the_pasted_metrics_by_hand():
+    block = pasted("eval_disentangle")
+    y = np.tile([[0, 0], [0, 1], [1, 0], [1, 1]], (25, 1))
+    x = np.c_[y[:, 0], y[:, 1], y[:, 0] + 2 * y[:, 1]].astype(float)  # a code for each factor, and one for both
+    np.testing.assert_allclose(block.mutual_information(x, y), np.log(2) * np.array([[1, 0], [0, 1], [1, 1]]))
+    assert (block.mig(x[:, :2], y), block.mig(x, y), block.modularity(x, y)) == pytest.approx((1, 0, 2 / 3))
+    assert block.irs(x, y) == pytest.approx((0.5 + 0.5 + 1.5 * (1 - 0.5 / 1.5)) / 2.5)
+    importance = np.array([[0.5, 0], [0, 0.5], [0.5, 0.5]])
+    assert block.dci_disentanglement(importance) == pytest.approx(0.5)
+    assert block.dci_completeness(importance) == pytest.approx(1 - np.log(2) / np.log(3))
+
+    perfect = x[:, :2], y, x[:, :2], y
+    np.testing.assert_allclose(block.fit_trees(*perfect, jobs=1).importance, np.eye(2), atol=1e-6)
+    assert block.explicitness(*perfect) == block.downstream_lr(*perfect) == 1
+    assert block.beta_vae_score(*perfect, points=40) == block.factor_vae_score(*perfect, points=40) == 1
+    centred = 2 * x[:, :2] - 1
+    assert block.sap(centred, y, centred, y) == block.sap(centred, y, centred, y, fast=True) == 0.5
 
 
 def test_mutual_information_matches_scikit_learn():
@@ -73,13 +93,22 @@ def test_fast_sap_is_exact_while_every_margin_is_violated():
     assert metrics.sap(x, y, x_test, y_test, fast=True) == pytest.approx(metrics.sap(x, y, x_test, y_test), abs=0.013)
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_least_squares_matches_the_svm_code_by_code(classes):
+    """Classes of unequal size, so that their weights matter."""
+    rng = np.random.default_rng(0)
+    factor = np.minimum(rng.integers(0, classes + 2, 300), classes - 1)
+    x = 0.3 * (factor[:, None] * [1, -0.5, 0.1] + rng.normal(size=(300, 3)))
+    model = LinearSVC(C=0.01, class_weight="balanced", tol=1e-10)
+    expected = [model.fit(code[:100, None], factor[:100]).score(code[100:, None], factor[100:]) for code in x.T]
+    assert metrics.least_squares_accuracy(x[:100], factor[:100], x[100:], factor[100:]) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("fast", [False, True])
 def test_constant_codes(fast):
     x, y, x_test, y_test = problem()
     scores = evaluate(0 * x + 3, y, 0 * x_test + 3, y_test, fast=fast)
-    assert [scores[name] for name in ("dci_disentanglement", "irs", "modularity", "mig", "sap", "factor_vae")] == [
-        0
-    ] * 6
+    assert {scores[name] for name in ("dci_disentanglement", "irs", "modularity", "mig", "sap", "factor_vae")} == {0}
     assert scores["explicitness"] == 0.5
 
 
@@ -127,6 +156,18 @@ def test_bad_codes_are_refused(key, change, message):
     np.savez("codes.npz", **arrays, **({key: change(array)} if change else {}))
     assert message in refused("eval_disentangle --codes codes.npz")
     assert not Path("runs").exists()
+
+
+def test_codes_keep_their_factors_when_rows_and_columns_are_chosen():
+    row = np.arange(30)
+    factors = np.c_[row, 2 * row, 3 * row]
+    arrays = dict(zip(KEYS, (row[:20], factors[:20], row[20:], factors[20:]), strict=True))
+    np.savez("codes.npz", **arrays, factor_names=["a", "b", "c"])
+    args = metrics.parse_args("--codes codes.npz --factors c a --train-size 8".split())
+    (x, y, x_test, y_test), names = metrics.read_codes(Path("codes.npz"), args)
+    assert names == ["a", "c"] and (y == x * [1, 3]).all() and (y_test == x_test * [1, 3]).all()
+    assert len(set(x.ravel()) & set(range(20))) == 8 and x_test.ravel().tolist() == list(range(20, 30))
+    assert "no factor 'd'" in refused("eval_disentangle --codes codes.npz --factors d")
 
 
 def test_seeds_of_a_method_share_a_row(tiny, capsys):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import patterned, refused, run, save_encoder, save_images
+from helpers import pasted, patterned, refused, run, save_encoder, save_images
 
 import common
 import nico_ood as nico
@@ -33,6 +33,12 @@ def test_the_split_of_table_c5():
         nico.build_split(tree, 0.02, 50, 100)
 
 
+def test_the_pasted_block_keeps_the_share_of_eq_c1():
+    files = [str(i) for i in range(105)]
+    parts = [pasted("nico_ood").split_seen_context(files, w, 3, 0.04, 5) for w in range(3)]
+    assert parts == [{"seen": files[:5], "train": files[5 : 5 + kept]} for kept in (100, 20, 4)]
+
+
 def test_other_spellings_of_the_nico_folder():
     for folder in ("Dog/on_grass", "cat/In Water"):
         save_images(f"NICO/animals/{folder}", patterned([0]))
@@ -49,7 +55,8 @@ def test_the_supervised_contrastive_loss_matches_its_formula():
         each = {j: math.exp(F.cosine_similarity(z[i], z[j], 0) / 0.1) for j in range(10) if j != i}
         positives = [j for j in each if labels[j] == labels[i]]
         total -= sum(math.log(each[j] / sum(each.values())) for j in positives) / len(positives)
-    assert nico.supervised_contrastive_loss(z, labels, 0.1).item() == pytest.approx(total / 10, rel=1e-5)
+    loss = pasted("nico_ood").supervised_contrastive_loss(z, labels, 0.1)
+    assert loss.item() == pytest.approx(total / 10, rel=1e-5)
 
 
 def test_the_schedule_and_the_augmentation():
@@ -58,6 +65,10 @@ def test_the_schedule_and_the_augmentation():
     x = torch.rand(2, 3, 14, 14)
     moved = nico.augment(x, torch.tensor([[0.5, 0, 0.5, 0.5], [0.5, 1, 1, 0.5]]))  # a flip; a shift of 16/224
     torch.testing.assert_close(moved, torch.stack([x[0].flip(2), F.pad(x[1, :, :, 1:], (0, 1))]))
+    ramp = torch.linspace(-1, 1, 15).expand(1, 1, 15, 15)  # each pixel holds its own x
+    turned = nico.augment(ramp, torch.tensor([[1, 1, 0.5, 0.5]]))[0, 0]
+    slopes = 7 * (turned[7, 8] - turned[7, 7]), 7 * (turned[7, 7] - turned[8, 7])
+    assert slopes == pytest.approx((math.cos(math.radians(15)), math.sin(math.radians(15))), abs=1e-5)
 
 
 def test_the_headline_is_the_last_epoch():

@@ -1,84 +1,107 @@
-"""eval_transfer.py: its classifiers, metrics, cache and data sets."""
+"""eval_transfer.py: its metrics, its many-shot protocols and its cache."""
 
-import json
+import copy
+import itertools
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
-from helpers import patterned, pixels, refused, run, save_encoder, save_images
-from PIL import Image
-from scipy.io import savemat
+from helpers import pasted, patterned, run, save_encoder, save_images
 from sklearn.linear_model import LogisticRegression
-from torch import nn
 from torch.testing import assert_close
 
 import common
 import eval_transfer as transfer
-from benchmarks import literal
-
-
-def episodes(*shape):
-    labels = torch.arange(3).repeat_interleave(2)
-    batches = [rows for _ in range(5) for rows in torch.randperm(6).split(4)]
-    return torch.randn(4, 6, *shape).double(), labels, torch.randn(4, 9, *shape).double(), batches, 0.05, 0.1
-
-
-def test_batched_episodes_equal_a_loop():
-    problem = episodes(7)
-    assert_close(transfer.linear_heads(*problem), literal.linear_heads(*problem))
-
-
-def test_batched_ifsl_equals_a_loop():
-    support, labels, query, batches, lr, decay = problem = episodes(2, 7)
-    expected = []
-    for x, x_query in zip(support, query, strict=True):
-        heads = nn.ModuleList(nn.Linear(7, 3).double() for _ in range(2))
-        for weight in heads.parameters():
-            nn.init.zeros_(weight)
-
-        def score(x, heads=heads):
-            return sum(head(x[:, i]).log_softmax(1) for i, head in enumerate(heads)) / 2
-
-        optimizer = torch.optim.Adam(heads.parameters(), lr, weight_decay=decay)
-        for rows in batches:
-            optimizer.zero_grad()
-            F.nll_loss(score(x[rows]), labels[rows]).backward()
-            optimizer.step()
-        expected.append(score(x_query))
-    assert_close(transfer.ifsl_heads(*problem), torch.stack(expected))
-
-
-def test_ifsl_inputs_match_their_formula():
-    groups = torch.arange(40) % 2
-    x = torch.rand(40, 8) + 3 * torch.eye(8)[groups]
-    u = F.normalize(x)
-    means = torch.stack([u[groups == g].mean(0) for g in (0, 1)])
-    d = (F.cosine_similarity(u[:, None], means, 2) / 0.1).softmax(1) @ means
-    centred = F.normalize(u - means.mean(0))
-    blocks = [torch.cat([F.normalize(a), b], 1) for a, b in zip(centred.chunk(4, 1), d.chunk(4, 1), strict=True)]
-    assert_close(transfer.ifsl_inputs(x, 4, 2, 0), torch.stack(blocks, 1))
-
-
-def test_episodes_are_disjoint_and_small_classes_are_named(capsys):
-    labels, names = np.repeat([0, 1, 2, 3], [9, 9, 9, 2]), ["a", "b", "c", "rare"]
-    args = transfer.parse_args("--checkpoint x --dataset x --ways 3 --shots 2 --queries 4 --episodes 50".split())
-    rows = transfer.draw_episodes(labels, names, args).numpy()
-    assert rows.shape == (50, 3, 6) and all(len(set(episode.ravel())) == 18 for episode in rows)
-    assert not np.ptp(labels[rows], 2).any() and "rare has 2" in capsys.readouterr().out
-    args.ways = 4
-    with pytest.raises(common.UserError, match="needs that many classes of 6 images, and there are 3: rare has 2"):
-        transfer.draw_episodes(labels, names, args)
 
 
 def test_metrics_by_hand():
+    transfer = pasted("eval_transfer")
     scores, labels = torch.eye(2)[[0, 0, 0, 0]], torch.tensor([0, 0, 0, 1])
     assert (transfer.measure(scores, labels, "top1"), transfer.measure(scores, labels, "mean_per_class")) == (0.75, 0.5)
     truth = torch.tensor([True, False, True, False, False, True])  # precision 1, 2/3 and 1/2 at recall 1/3, 2/3 and 1
     assert transfer.average_precision(-torch.arange(6.0), truth) == pytest.approx((4 + 3 * 2 / 3 + 4 / 2) / 11)
     assert transfer.average_precision(torch.zeros(6), truth) == 0.5
+
+
+def test_the_pasted_knn_matches_its_formula():
+    train, labels, test = torch.randn(300, 5), torch.arange(300) % 3, torch.randn(4, 5)
+    expected = torch.zeros(4, 3)
+    for i, row in enumerate(test):
+        cosine = F.cosine_similarity(train, row[None])
+        for j in cosine.argsort(descending=True)[:200]:
+            expected[i, labels[j]] += (cosine[j] / 0.5).exp()
+    scores = pasted("eval_transfer").knn_probe(train, labels, test, 3, temperature=0.5)
+    assert_close(F.normalize(scores, p=1), F.normalize(expected, p=1))
+    assert_close(transfer.knn_probe(train, labels, test, 3), common.knn_scores(train, labels, test, 3))
+
+
+def test_the_pasted_search_takes_any_solver():
+    block, calls = pasted("eval_transfer"), []
+
+    def fit(xs, ys, l2, start, steps):
+        """Right only for w from 0.05 to 20."""
+        rows = sum(map(len, xs))
+        calls.append((rows, l2 * rows))
+        return torch.eye(3, 2) * (1 if 0.05 < l2 * rows < 20 else -1)
+
+    train, val = (block.Labelled(torch.eye(2).repeat(n, 1), torch.arange(2).repeat(n)) for n in (3, 1))
+    _, w = block.select_and_refit(train, val, fit, "top1")
+    assert w == pytest.approx(10**-1.25)
+    np.testing.assert_allclose(calls, [*((6, w) for w in np.logspace(5, -6, 45)), (8, w)])
+
+
+@pytest.mark.parametrize("name", ["adam", "sgd", "lars", "finetune"])
+def test_a_pasted_recipe_matches_its_update_rule(name):
+    x, labels, start = torch.randn(12, 4).double(), torch.arange(12) % 3, torch.randn(4, 3).double()
+    lr, decay = 0.3, 0.02
+    w, momentum, square = start.clone(), 0, 0
+    for t in range(10):
+        g = x.T @ ((x @ w).softmax(1) - F.one_hot(labels)) / 12
+        cosine = (1 + np.cos(np.pi * t / 10)) / 2
+        if name == "adam":
+            g = g + decay * w
+            momentum, square = 0.9 * momentum + 0.1 * g, 0.999 * square + 0.001 * g**2
+            w = w - lr * momentum / (1 - 0.9 ** (t + 1)) / ((square / (1 - 0.999 ** (t + 1))).sqrt() + 1e-8)
+        elif name == "sgd":
+            momentum = 0.9 * momentum + g + decay * w
+            w = w - lr * ([1] * 6 + [0.1] * 2 + [0.01] * 2)[t] * momentum
+        elif name == "lars":
+            momentum = 0.9 * momentum + (g + decay * w) * 0.001 * w.norm() / (g.norm() + decay * w.norm())
+            w = w - lr * cosine * momentum
+        else:
+            g = g + decay / lr * w
+            momentum = 0.9 * momentum + g
+            w = w - lr * cosine * (g + 0.9 * momentum)
+
+    block, ours = pasted("eval_transfer"), start.clone().requires_grad_()
+    recipe = getattr(block, f"{name}_recipe")([ours], lr, decay)
+    block.train_by_recipe(recipe, ((x @ ours, labels) for _ in range(10)), 10)
+    assert_close(ours, w)
+
+
+@pytest.mark.parametrize(
+    "flags, recipe",
+    [("--probe adam", "adam"), ("--probe sgd", "sgd"), ("--probe lars", "lars"), ("--protocol finetune", "finetune")],
+)
+def test_the_flags_choose_the_recipe_and_only_finetuning_moves_an_encoder(flags, recipe, tiny, monkeypatch):
+    sizes = "--lr 0.1 --weight-decay 0.01 --epochs 2 --batch-size 10 --steps 3 --image-size 16"
+    args = transfer.parse_args(f"--checkpoint x --dataset x {flags} {sizes}".split())
+    encoder = common.load_encoder(save_encoder("encoder.pt", "convnet"))
+    before = copy.deepcopy(encoder.state_dict())
+    data, train, val, test = transfer.load_labelled(str(tiny), args)
+    monkeypatch.setattr(transfer, "train_by_recipe", spy := mock.Mock(wraps=transfer.train_by_recipe))
+    assert transfer.train_classifier(encoder, data, [train, val], test, args).shape == (12, 3)
+    assert_close(encoder.state_dict(), before, atol=0, rtol=0)
+
+    used, _, steps, *_ = spy.call_args.args
+    parameters = used.optimizer.param_groups[0]["params"]
+    expected = getattr(transfer, f"{recipe}_recipe")(parameters, 0.1, 0.01)
+    assert used.optimizer.defaults == expected.optimizer.defaults == transfer.make_optimizer(parameters, args).defaults
+    assert used.schedule(0.7) == expected.schedule(0.7) == transfer.schedule(0.7, args.probe)
+    assert (steps, len(parameters)) == ((3, 12 + 2) if recipe == "finetune" else (2 * 3, 2))
 
 
 def test_the_strength_is_chosen_on_validation_and_refitted_on_both():
@@ -120,13 +143,23 @@ def test_every_protocol_solves_an_easy_problem(flags, tiny):
     assert results["accuracy"] > 0.9 and ("ci95" in results) == ("episodes" in flags)
 
 
-def test_finetuning_searches_the_papers_grid(tiny):
+def test_finetuning_searches_the_papers_grid_and_refits_the_best(tiny, monkeypatch):
+    calls = []
+
+    def finetune_once(encoder, data, train, test, args):
+        """Only one setting gets the classes right."""
+        setting = args.lr, args.weight_decay, args.augment
+        calls.append((*setting, sum(map(len, train)), len(test)))
+        return torch.eye(3)[test.factors["class"]] * (1 if setting == (0.01, 1e-5, "none") else -1)
+
+    monkeypatch.setattr(transfer, "_finetune_once", finetune_once)
     results = run(
-        "eval_transfer --protocol finetune --steps 1 --checkpoint", save_encoder("e.pt"), "--dataset", tiny, "--out run"
+        "eval_transfer --protocol finetune --checkpoint", save_encoder("e.pt"), "--dataset", tiny, "--out run"
     )
-    assert len({(s["lr"], s["weight_decay"], s["augment"]) for s in results["grid"]}) == 4 * 5 * 2
-    best = max(results["grid"], key=lambda setting: setting["validation"])
-    assert all(results[flag] == best[flag] for flag in ("lr", "weight_decay", "augment"))
+    grid = itertools.product([1e-4, 1e-3, 1e-2, 1e-1], [0, 1e-6, 1e-5, 1e-4, 1e-3], ["crop", "none"])
+    assert calls == [*((*setting, 30, 7) for setting in grid), (0.01, 1e-5, "none", 37, 12)]
+    assert [results[key] for key in ("lr", "weight_decay", "augment", "accuracy")] == [0.01, 1e-5, "none", 1]
+    assert sorted(setting["validation"] for setting in results["grid"]) == [0] * 39 + [1]
 
 
 @pytest.mark.parametrize("storage", ["", "--cache-gb 0 --workers 0"])
@@ -153,96 +186,6 @@ def test_several_data_sets_give_one_table(tiny):
     each = [result["accuracy"] for result in results["datasets"].values()]
     assert each[0] != each[1] and results["accuracy"] == pytest.approx(np.mean(each))
     assert Path("run/table.txt").read_text().splitlines()[-1].split() == ["average", f"{np.mean(each):.4f}"]
-
-
-def publish(name, monkeypatch):
-    """Write a two-class data set in its published layout. Class 0 is red and class 1 green."""
-
-    def put(path, content):
-        (path := Path("data", path)).parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, int):
-            Image.fromarray(patterned([content])[0]).save(path)
-        else:
-            savemat(path, content) if isinstance(content, dict) else path.write_text("\n".join(content) + "\n")
-
-    def each(image, lists, line, parts=("train", "val", "test")):
-        for p, part in enumerate(parts):
-            rows = [(10 * p + i + 1, i % 2, "ab"[i % 2]) for i in range(10)]
-            for i, label, c in rows:
-                put(image.format(i=i, c=c), label)
-            put(lists.format(part), [line.format(i=i, c=c, n=label + 1) for i, label, c in rows])
-
-    if name == "aircraft":
-        each("fgvc-aircraft-2013b/data/images/{i}.jpg", "fgvc-aircraft-2013b/data/images_variant_{}.txt", "{i} {c}")
-        put("fgvc-aircraft-2013b/data/variants.txt", "ab")
-    elif name == "caltech101":
-        for label, folder in enumerate(("BACKGROUND_Google", "ant")):
-            save_images(f"data/caltech101/101_ObjectCategories/{folder}", patterned([label] * 35), ".jpg")
-    elif name == "cars":
-        for part, path in (("train", "devkit/cars_train_annos.mat"), ("test", "cars_test_annos_withlabels.mat")):
-            each(f"stanford_cars/cars_{part}/{{i}}.jpg", "unused", "", [part])
-            rows = np.array([(f"{i + 1}.jpg", i % 2 + 1) for i in range(10)], [("fname", "U9"), ("class", "u1")])
-            put(f"stanford_cars/{path}", {"annotations": rows})
-        put("stanford_cars/devkit/cars_meta.mat", {"class_names": np.array(["a", "b"], object)})
-    elif name == "dtd":
-        each("dtd/dtd/images/{c}/{i}.jpg", "dtd/dtd/labels/{}1.txt", "{c}/{i}.jpg")
-    elif name == "flowers102":
-        monkeypatch.setattr(torchvision.datasets.Flowers102, "_check_integrity", lambda self: True)
-        each("flowers-102/jpg/image_{i:05d}.jpg", "unused", "")
-        put("flowers-102/imagelabels.mat", {"labels": np.arange(30) % 2 + 1})
-        put(
-            "flowers-102/setid.mat",
-            dict(zip(("trnid", "valid", "tstid"), np.arange(1, 31).reshape(3, 10), strict=True)),
-        )
-    elif name == "food101":
-        each("food-101/images/{c}/{i}.jpg", "unused", "")
-        for part, first in (("train", 1), ("test", 11)):
-            lists = {c: [f"{c}/{i}" for i in range(first + label, first + 10, 2)] for label, c in enumerate("ab")}
-            put(f"food-101/meta/{part}.json", [json.dumps(lists)])
-    elif name == "pets":
-        each(
-            "oxford-iiit-pet/images/{c}_{i}.jpg",
-            "oxford-iiit-pet/annotations/{}.txt",
-            "{c}_{i} {n} 1 1",
-            ("trainval", "test"),
-        )
-    elif name == "sun397":
-        each("SUN397/{c}/{c}/in/sun_{i}.jpg", "SUN397/{}_01.txt", "/{c}/{c}/in/sun_{i}.jpg", ("Training", "Testing"))
-        put("SUN397/ClassName.txt", ["/a/a/in", "/b/b/in"])
-    else:
-        each("VOCdevkit/VOC2007/JPEGImages/{i}.jpg", "VOCdevkit/VOC2007/ImageSets/Main/{}.txt", "{i}")
-        for i in range(30):  # the other class is there too, but marked difficult
-            objects = [f"<object><name>{'ab'[(i + d) % 2]}</name><difficult>{d}</difficult></object>" for d in (0, 1)]
-            put(f"VOCdevkit/VOC2007/Annotations/{i + 1}.xml", ["<annotation>", *objects, "</annotation>"])
-
-
-@pytest.mark.parametrize(
-    "name, sizes, metric",
-    [
-        ("aircraft", [10, 10, 10], "mean_per_class"),
-        ("caltech101", [48, 12, 10], "mean_per_class"),
-        ("cars", [8, 2, 10], "top1"),
-        ("dtd", [10, 10, 10], "top1"),
-        ("flowers102", [10, 10, 10], "mean_per_class"),
-        ("food101", [8, 2, 10], "top1"),
-        ("pets", [8, 2, 10], "mean_per_class"),
-        ("sun397", [8, 2, 10], "top1"),
-        ("voc2007", [10, 10, 10], "map"),
-    ],
-)
-def test_the_published_data_sets(name, sizes, metric, monkeypatch):
-    flags = f"--checkpoint {save_encoder('encoder.pt', dim=32)} --dataset {name}"
-    assert f"Unpack it as data/{transfer.FOLDERS[name]}" in refused("eval_transfer", flags)
-    publish(name, monkeypatch)
-    _, *splits = transfer.load_labelled(name, transfer.parse_args(f"{flags} --image-size 16".split()))
-    assert [len(split) for split in splits] == sizes and len({row for s in splits for row in s.rows}) == sum(sizes)
-    for split in splits:
-        colour = pixels(split).mean((1, 2)).argmax(1)
-        assert (split.factors["class"] == (np.eye(2)[colour] if metric == "map" else colour)).all()
-    tuned = ["finetune --steps 20 --lr 0.1 --weight-decay 0 --augment none", "linear"] if metric == "map" else []
-    for i, protocol in enumerate(["knn", *tuned]):
-        results = run("eval_transfer", flags, "--protocol", protocol, f"--out run{i}")
-        assert (results["metric"], results["accuracy"]) == (metric, 1)
 
 
 def test_several_labels_per_image_are_each_a_problem_of_two_classes():
