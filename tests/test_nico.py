@@ -92,3 +92,16 @@ def test_any_tree():
     assert Counter(row["part"] for row in rows) == {"train": 3 * (6 + 1), "seen": 12, "zero_shot": 24}
     assert len({Path("tree", row["file"]).read_bytes() for row in rows}) == len(rows)
     assert Path("run/contexts.png").exists()
+
+
+def test_the_views_do_not_depend_on_the_precision(monkeypatch):
+    for label in range(2):
+        for c, context in enumerate(("day", "fog")):
+            save_images(f"tree/{label}/{context}", patterned([label] * 3, seed=c))
+    views, augment = [], nico.augment
+    monkeypatch.setattr(nico, "augment", lambda *given: views.append(augment(*given)) or views[-1])
+    monkeypatch.setattr(nico, "plot_contexts", lambda *_: None)
+    start = "nico_ood --dataset tree --epochs 1 --views 2 --test-seen 1 --checkpoint", save_encoder("encoder.pt")
+    for precision in ("fp32", "bf16"):
+        run(*start, "--precision", precision)
+    torch.testing.assert_close(views[2:], views[:2], atol=0, rtol=0)
