@@ -38,6 +38,16 @@ def test_the_pasted_knn_matches_its_formula():
     assert_close(transfer.knn_probe(train, labels, test, 3), common.knn_scores(train, labels, test, 3))
 
 
+def test_the_knn_temperature_decides_between_a_near_few_and_a_far_many(monkeypatch):
+    labels = np.array([0] * 5 + [1] * 20)
+    np.savez("set.npz", x_train=patterned(labels), y_train=labels, x_test=patterned([0, 0]), y_test=[0, 0])
+    monkeypatch.setattr(common.Encoder, "forward", lambda _, x: torch.eye(3)[x.mean((2, 3)).argmax(1)])
+    start = "eval_transfer --protocol knn --dataset set.npz --checkpoint", save_encoder("encoder.pt", dim=3)
+    # 5·exp(1/τ) votes against 20: they are equal at τ = 0.72.
+    flags = "", "--knn-temperature 0.7", "--knn-temperature 0.75"
+    assert [run(*start, flag, f"--out run{i}")["accuracy"] for i, flag in enumerate(flags)] == [1, 1, 0]
+
+
 def test_the_pasted_search_takes_any_solver():
     block, calls = pasted("eval_transfer"), []
 

@@ -1,0 +1,76 @@
+"""eval_transfer.py: the images that its probes and its fine-tuning are shown."""
+
+from dataclasses import asdict
+
+import pytest
+import torch
+import torchvision
+from helpers import refused, run, save_encoder, write_stl10
+from torch import nn
+
+import common
+import eval_transfer as transfer
+
+AUTHORS = common.Augment(32, crop_area=0.08, flip=0.5, jitter=0.8, grey=0.2, blur=0.5)
+
+
+@pytest.fixture
+def probe(monkeypatch):
+    """Runs a probe for one step. Returns the augmentation that it called, and the sides that the encoder met."""
+    used, sides, augment = [], [], common.Augment.__call__
+
+    def encode(self, x):
+        sides.append(x.shape[-1])
+        return x.new_zeros(len(x), self.dim)
+
+    def start(*flags):
+        used.clear()
+        sides.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(common.Augment, "__call__", lambda self, *given: used.append(self) or augment(self, *given))
+            patch.setattr(common.Encoder, "forward", encode)
+            results = run("eval_transfer --epochs 1", *flags)
+        return used[0], list(sides), results
+
+    return start
+
+
+def test_the_adam_probe_repeats_the_views_of_our_pretraining(probe, no_pictures):
+    write_stl10("data")
+    run("simclr_ipirm --dataset stl10 --arch convnet --epochs 1 --partition none --grey 0.3 --out run")
+    start = "--checkpoint run --dataset stl10"
+    views, sides, results = probe(start, "--probe adam --out probe")
+    assert (views, sides) == (common.Augment(32, 0.08, grey=0.3, blur=0.5), [32, 96])
+    assert (results["views"], results["image_size"]) == (asdict(views), 96)
+    assert probe(start, "--probe adam --image-size 96")[1] == [32, 96]
+    assert probe(start, "--probe adam --image-size 48")[1] == [48, 48]
+    assert probe(start, "--probe sgd")[:2] == (common.Augment(96, jitter=0, grey=0), [96, 96])
+
+    flags = "--probe-size 20 --probe-crop-area 0.5 --probe-flip 0 --probe-jitter 0.1 --probe-grey 1 --probe-blur 0"
+    assert probe(start, "--probe adam", flags)[:2] == (common.Augment(20, 0.5, 0, 0.1, 1, 0), [20, 96])
+
+
+def test_the_adam_probe_knows_the_views_of_the_authors_layout(probe, tiny):
+    write_stl10("data")
+    net = torchvision.models.resnet18()
+    layers = nn.Conv2d(3, 64, 3, 1, 1, bias=False), net.bn1, net.relu, net.layer1, net.layer2, net.layer3, net.layer4
+    torch.save(nn.Sequential(*layers).state_dict(prefix="module.f."), "authors.pth")
+    assert probe("--checkpoint authors.pth --probe adam --dataset stl10", tiny)[:2] == (AUTHORS, [32, 96, 32, 32])
+
+
+def test_views_that_cannot_be_used_are_refused(tiny):
+    start = "eval_transfer --dataset", tiny, "--checkpoint", save_encoder("encoder.pt")
+    assert "cannot take --probe-size 8" in refused(*start, "--probe adam --probe-size 8")
+    assert "need --probe adam" in refused(*start, "--probe-blur 0")
+
+
+def test_an_args_that_predates_the_flags_gets_the_released_settings(tiny):
+    encoder = common.load_encoder(save_encoder("encoder.pt"))
+    for flags in ("--probe adam --epochs 1", "--protocol knn"):
+        args = transfer.parse_args(f"--checkpoint x --dataset x --image-size 16 {flags}".split())
+        newer = "probe_", "knn_", "sync_"
+        old = common.Args(**{name: value for name, value in vars(args).items() if not name.startswith(newer)})
+        data, *splits = transfer.load_labelled(str(tiny), old)
+        results = transfer.evaluate(encoder, "tiny", data, splits, old)
+        assert results == transfer.evaluate(encoder, "tiny", data, splits, args)
+        assert args.protocol == "knn" or results["views"] == asdict(common.Augment(16))
