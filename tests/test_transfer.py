@@ -117,12 +117,29 @@ def test_the_flags_choose_the_recipe_and_only_finetuning_moves_an_encoder(flags,
 def test_the_strength_is_chosen_on_validation_and_refitted_on_both():
     y = list((torch.arange(150) % 3).split(50))
     x = [torch.randn(50, 10) + torch.eye(10)[labels] + 2 for labels in y]
+    before = torch.cat(x)
     scores, w = transfer.logistic_probe(x, y, 3, "top1")
+    assert torch.equal(torch.cat(x), before)
     theirs = LogisticRegression(C=1 / w, tol=1e-8, max_iter=1000).fit(torch.cat(x[:2]), torch.cat(y[:2]))
     np.testing.assert_allclose(scores.softmax(1), theirs.predict_proba(x[2]), atol=5e-3)
     each = [LogisticRegression(C=c, max_iter=1000).fit(x[0], y[0]).score(x[1], y[1]) for c in (1 / w, 1e-3, 1, 1e3)]
     assert each[0] >= max(each) - 0.021
     assert transfer.logistic_probe(x, [*y[:2], y[2].roll(1)], 3, "top1")[1] == w
+
+
+def test_the_logistic_probe_fits_on_the_very_features_that_were_extracted(tiny, monkeypatch):
+    extracted, extract = [], common.features
+    monkeypatch.setattr(common, "features", lambda *given: extracted.append(extract(*given)) or extracted[-1])
+    monkeypatch.setattr(common, "fit_logistic", fit := mock.Mock(wraps=common.fit_logistic))
+    monkeypatch.setattr(transfer, "_STRENGTHS", [1.0])
+    start = "eval_transfer --dataset", tiny, "--checkpoint", save_encoder("encoder.pt")
+    first = run(*start, "--out first")
+    train, val, _ = (x.data_ptr() for x in extracted)
+    assert [[x.data_ptr() for x in call.args[0]] for call in fit.call_args_list] == [[train], [train, val]]
+
+    # They are centred in place, which must not reach the cache.
+    assert run(*start, "--out second") == first and len(extracted) == 3
+    assert all(np.abs(np.load(path).mean(0)).max() > 0.01 for path in Path("cache").glob("features-*.npy"))
 
 
 def test_lars_matches_its_formula():
