@@ -1,10 +1,12 @@
 """eval_transfer.py: few-shot episodes and IFSL."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import pasted
+from helpers import pasted, patterned, run, save_encoder
 from torch import nn
 from torch.testing import assert_close
 
@@ -78,3 +80,33 @@ def test_the_accuracy_and_its_interval_are_those_of_a_loop():
     expected = {"accuracy": each.mean(), "ci95": 1.96 * each.std(ddof=1) / 12**0.5}
     assert 0.35 < each.mean() < 0.9 and transfer.few_shot(x, rows, args) == pytest.approx(expected)
     assert transfer.few_shot(x, rows[:1], args) == {"accuracy": pytest.approx(each[0]), "ci95": None}
+
+
+def test_memory_does_not_grow_with_the_episodes(monkeypatch):
+    """The most episodes that are fitted at once, and the most row numbers that are kept, at 20 ways and 20 shots."""
+    labels = np.arange(500) % 20
+    np.savez("set.npz", images=patterned(labels, 8), labels=labels)
+    flags = "--protocol fewshot --ways 20 --shots 20 --queries 5 --epochs 1 --dataset set.npz --checkpoint"
+    groups, kept = [], []
+
+    def heads(support, labels, query, *_):
+        groups.append(len(support))
+        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+        kept.append(sum(trace.size for trace in arrays.traces))
+        return query.new_zeros(*query.shape[:2], 20)
+
+    def peaks(episodes):
+        groups.clear()
+        kept.clear()
+        tracemalloc.start()
+        try:
+            run("eval_transfer", flags, save_encoder("encoder.pt", size=8), "--episodes", episodes)
+        finally:
+            tracemalloc.stop()
+        assert sum(groups) == episodes
+        return max(groups), max(kept)
+
+    monkeypatch.setattr(transfer, "linear_heads", heads)
+    (few_group, few_kept), (many_group, many_kept) = peaks(200), peaks(600)
+    assert many_group == few_group and many_group * 400 * 400 * 4 < 150e6  # bytes of their S×S products
+    assert many_kept < 1.2 * few_kept
