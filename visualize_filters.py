@@ -143,6 +143,7 @@ def convolutions(encoder: Encoder) -> dict[str, Convolution]:
     return found
 
 
+@torch.no_grad()
 def mean_responses(encoder: Encoder, data: common.Data, args: Args) -> dict[str, Tensor]:
     """For each of --layers, 5×N×C: the responses to each plain image, then to four augmented views."""
     layers = [convolutions(encoder)[name] for name in args.layers]
@@ -153,13 +154,15 @@ def mean_responses(encoder: Encoder, data: common.Data, args: Args) -> dict[str,
         """B×ΣC: all layers side by side."""
         return torch.cat([maps.mean((2, 3)) for maps in activations(encoder, modules, x)], 1)
 
-    def respond(images: Tensor, total: int) -> Tensor:
-        plain = common.plain_view(images, args.image_size, data.centre)
-        augmented = [augment(images, total) for _ in range(4)]
-        return torch.stack([means(view) for view in (plain, *augmented)], 1)  # B×5×ΣC
-
+    # One process does it all, so that neither the views nor the rounding depend on the number of ranks.
     common.seed(args.seed)
-    responses = common.extract(respond, data.train, args, 32 * common.world_size()).transpose(0, 1)
+    batches = []
+    for rows in common.bar(torch.arange(len(data.train)).split(32), "encoding"):
+        images = data.train.images(rows.numpy()).to(args.device)
+        plain = common.plain_view(images, args.image_size, data.centre)
+        augmented = [augment(images) for _ in range(4)]
+        batches.append(torch.stack([means(view) for view in (plain, *augmented)]).cpu())  # 5×B×ΣC
+    responses = torch.cat(batches, 1)
     by_layer = responses.split([layer.conv.out_channels for layer in layers], 2)
     return dict(zip(args.layers, by_layer, strict=True))
 
@@ -252,9 +255,9 @@ def main(argv: common.Argv = None) -> None:
     args = parse_args(argv)
     common.check_out(args)
     encoder, data = _load(args)
-    responses = mean_responses(encoder, data, args)
     if common.rank() > 0:
         return
+    responses = mean_responses(encoder, data, args)
     studies = {name: study_layer(encoder, name, responses[name], data, args) for name in args.layers}
 
     out = common.claim_out(args)

@@ -1,11 +1,13 @@
 """visualize_filters.py."""
 
+import json
+import socket
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import pasted, refused, run, save_encoder
+from helpers import ROOT, finish, pasted, refused, run, save_encoder, start
 from torch import nn
 
 import common
@@ -49,11 +51,11 @@ def test_filters_that_hardly_fire_count_as_dead():
 
 @pytest.mark.parametrize("arch, layers", [("vgg16", ["17", "28"]), ("resnet18", ["layer2.1.conv1", "layer4.1.conv1"])])
 def test_the_figure(arch, layers, tiny):
-    start = "visualize_filters --limit 4 --dataset", tiny, "--checkpoint", save_encoder("encoder.pt", arch, 32)
-    found = run(*start, "--out run")["layers"]
+    command = "visualize_filters --limit 4 --dataset", tiny, "--checkpoint", save_encoder("encoder.pt", arch, 32)
+    found = run(*command, "--out run")["layers"]
     assert list(found) == layers and all(len(layer["filters"]) == 4 for layer in found.values())
     assert Path("run/filters.png").exists()
-    assert layers[0] in refused(*start, "--layers 18")
+    assert layers[0] in refused(*command, "--layers 18")
 
 
 def test_a_row_shows_the_images_that_excite_its_filter_most(tiny):
@@ -76,6 +78,15 @@ def test_an_mlp_has_no_filters(tiny):
 
 
 def test_a_layer_gives_the_same_filters_alone_and_among_others(tiny):
-    start = "visualize_filters --limit 8 --dataset", tiny, "--checkpoint", save_encoder("encoder.pt", "convnet")
-    both, alone = run(*start, "--layers 9 3 --out both")["layers"], run(*start, "--layers 3 --out alone")["layers"]
+    command = "visualize_filters --limit 8 --dataset", tiny, "--checkpoint", save_encoder("encoder.pt", "convnet")
+    both, alone = run(*command, "--layers 9 3 --out both")["layers"], run(*command, "--layers 3 --out alone")["layers"]
     assert both["3"] == alone["3"] and (both["9"]["of"], both["3"]["of"]) == (256, 64)
+
+
+def test_two_ranks_give_the_results_of_one():
+    flags = "--dataset cdigits --limit 70 --layers 3 --checkpoint", save_encoder("encoder.pt", "convnet")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --master_addr=127.0.0.1 --master_port={port} --nproc_per_node=2"
+    finish(start(torchrun, ROOT / "visualize_filters.py", *flags, "--out two"))
+    assert run("visualize_filters", *flags, "--out one") == json.loads(Path("two/results.json").read_text())
