@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from helpers import REFERENCE, pasted, refused, run, save_encoder
 from sklearn.metrics import mutual_info_score
 from sklearn.svm import LinearSVC
 
+import common
 import eval_disentangle as metrics
 
 KEYS = ("train_codes", "train_factors", "test_codes", "test_factors")
@@ -188,3 +190,24 @@ def test_seeds_of_a_method_share_a_row(tiny, capsys):
         (np.mean(values), np.std(values, ddof=1))
     )
     assert f"{np.mean(values):.3f} ± " in capsys.readouterr().out
+
+
+def test_a_run_that_was_stopped_is_not_averaged_with_finished_ones(tiny, capsys, monkeypatch, no_pictures):
+    train = "vaes --model beta --arch mlp --epochs 2 --dataset", tiny
+    save = common.Run.save_checkpoint
+
+    def save_and_stop(self):
+        save(self)
+        raise KeyboardInterrupt
+
+    run(*train, "--seed 0 --out finished")
+    with mock.patch.object(common.Run, "save_checkpoint", save_and_stop):
+        assert "interrupted" in refused(*train, "--seed 1 --out stopped")
+    monkeypatch.setattr(metrics, "draw_maps", lambda *_: None)
+    results = run("eval_disentangle --checkpoint finished stopped --fast --out early")
+    counts = {name: row["runs"] for name, row in results["methods"].items()}
+    assert counts == {"vaes beta": 1, "vaes beta (stopped after epoch 1 of 2)": 1} and "irs" not in results
+    assert "Finish it with --resume" in capsys.readouterr().out
+
+    run(*train, "--seed 1 --out stopped --resume")
+    assert run("eval_disentangle --checkpoint finished stopped --fast --out late")["methods"]["vaes beta"]["runs"] == 2
