@@ -55,6 +55,9 @@ def logistic_probe(n: int) -> tuple[float, float]:
     encoder = common.Encoder(common.EncoderSpec("mlp", 4, WIDTH))
     fit = common.fit_logistic
 
+    def short_fit(*given: Any, steps: int = 0, **options: Any) -> torch.Tensor:
+        return fit(*given, steps=2, **options)
+
     def run(n: int) -> None:
         images = np.random.default_rng(0).integers(0, 256, (n, 4, 4, 3), np.uint8)
         whole = common.Split.of(images, {"class": np.arange(n) % CLASSES})
@@ -63,10 +66,7 @@ def logistic_probe(n: int) -> tuple[float, float]:
         data = common.Data(whole, values={"class": list(map(str, range(CLASSES)))}, label="class")
         eval_transfer.evaluate(encoder, "made", data, splits, args)
 
-    with (
-        mock.patch("eval_transfer._STRENGTHS", [1.0]),
-        mock.patch("common.fit_logistic", lambda *given, **options: fit(*given, **options | {"steps": 2})),
-    ):
+    with mock.patch("eval_transfer._STRENGTHS", [1.0]), mock.patch("common.fit_logistic", short_fit):
         run(200)  # loads what the optimiser imports
         return measure(lambda: run(n))
 
@@ -109,10 +109,9 @@ def starts(scratch: Path) -> None:
 def probe(scratch: Path) -> None:
     n = 128_000  # a tenth of ImageNet
     features = n * WIDTH * 4 / 1024 / 1000  # in the unit of `megabytes`
-    for what in ("extracting", "from the cache"):
-        seconds, memory = in_fresh_process(logistic_probe, n)
-        copies = f"{memory / features:.2f} copies of the features"
-        print(f"logistic probe, {what}, {n:,} × {WIDTH:,}: {seconds:.0f} s, {memory:.0f} MB, {copies}", flush=True)
+    seconds, memory = in_fresh_process(logistic_probe, n)
+    copies = f"{memory / features:.2f} copies of the features"
+    print(f"logistic probe, {n:,} × {WIDTH:,}, {CLASSES:,} classes: {seconds:.0f} s, {memory:.0f} MB, {copies}")
 
 
 BENCHMARKS = {f.__name__: f for f in (searches, starts, probe)}
