@@ -1,11 +1,13 @@
 """eval_transfer.py: the images that its probes and its fine-tuning are shown."""
 
 from dataclasses import asdict
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import refused, run, save_encoder, write_stl10
+from helpers import refused, run, save_encoder, save_images, write_stl10
 from torch import nn
 
 import common
@@ -74,3 +76,47 @@ def test_an_args_that_predates_the_flags_gets_the_released_settings(tiny):
         results = transfer.evaluate(encoder, "tiny", data, splits, old)
         assert results == transfer.evaluate(encoder, "tiny", data, splits, args)
         assert args.protocol == "knn" or results["views"] == asdict(common.Augment(16))
+
+
+@pytest.mark.parametrize(
+    "flags, reaches_the_ends",
+    [
+        ("--probe sgd --epochs 3", True),
+        ("--protocol finetune --steps 3 --lr 0.01 --weight-decay 0 --augment crop", True),
+        ("--protocol finetune --steps 3 --lr 0.01 --weight-decay 0 --augment none", False),
+    ],
+)
+def test_random_crops_reach_the_whole_photo(flags, reaches_the_ends, monkeypatch):
+    photos = np.zeros((10, 16, 48, 3), np.uint8)
+    photos[:, :, :10, 0] = photos[:, :, -10:, 2] = 255  # a red and a blue end, outside the centre square
+    for label in range(2):
+        save_images(f"set/{label}", photos)
+    seen, forward = [], common.Encoder.forward
+    monkeypatch.setattr(common.Encoder, "forward", lambda self, x: seen.append(x) or forward(self, x))
+    run("eval_transfer --dataset set --checkpoint", save_encoder("encoder.pt"), flags)
+    *training, test = seen
+    brightest = torch.cat(training).amax((0, 2, 3))
+    assert brightest.tolist() == pytest.approx([reaches_the_ends, 0, reaches_the_ends], abs=0.01)
+    assert test.max() == 0
+
+
+def test_finetuning_joins_grey_training_images_with_colour_validation_images(monkeypatch):
+    labels = np.arange(20) % 2
+    grey = np.broadcast_to(np.uint8([60, 190])[labels, None, None], (20, 8, 8))
+    colour = np.stack([grey[:6], grey[:6], grey[:6] + 1], 3)
+    np.savez("set.npz", x_train=grey, y_train=labels, x_val=colour, y_val=labels[:6], x_test=colour, y_test=labels[:6])
+    flags = "--protocol finetune --steps 30 --lr 0.1 --weight-decay 0 --augment crop --dataset set.npz"
+    assert run("eval_transfer", flags, "--checkpoint", save_encoder("e.pt", size=8), "--out run")["accuracy"] == 1
+
+    args = transfer.parse_args(f"{flags} --checkpoint e.pt".split())
+    _, train, val, _ = transfer.load_labelled("set.npz", args)
+    images, classes = next(transfer.joint_batches([train, val], "class", args))
+    assert images.shape == (26, 3, 8, 8) and torch.equal(images[:, 0, 0, 0].long(), 60 + 130 * classes)
+
+
+def test_finetuning_pools_batchnorm_only_when_asked(tiny, monkeypatch):
+    monkeypatch.setattr(common, "distribute", spy := mock.Mock(wraps=common.distribute))
+    start = "eval_transfer --protocol finetune --steps 1 --lr 0.1 --weight-decay 0 --augment crop --dataset", tiny
+    for flag in ("", "--sync-batchnorm"):
+        run(*start, "--checkpoint", save_encoder("encoder.pt"), flag)
+    assert [call.args[2] for call in spy.call_args_list] == [False, True]
