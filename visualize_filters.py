@@ -253,7 +253,7 @@ def _load(args: Args) -> tuple[Encoder, common.Data]:
 @common.command
 def main(argv: common.Argv = None) -> None:
     args = parse_args(argv)
-    common.check_out(args)
+    common.check_out(args, "filters.png")
     encoder, data = _load(args)
     if common.rank() > 0:
         return

@@ -1,0 +1,36 @@
+"""No evaluation replaces a file that lies in its --out."""
+
+from pathlib import Path
+
+import pytest
+from helpers import patterned, refused, run, save_encoder, save_images
+
+
+@pytest.mark.parametrize(
+    "command, outputs",
+    [
+        ("eval_disentangle --fast", {"table.txt", "table.csv", "maps.png"}),
+        ("eval_disentangle --fast --checkpoint e.pt", {"table.txt", "table.csv", "maps_01.png", "maps_02.png"}),
+        ("eval_transfer --protocol knn", {"table.txt"}),
+        ("nico_ood --epochs 1 --test-seen 1", {"split.json", "contexts.png"}),
+        ("visualize_filters --layers 0 --examples 1 --clusters 1", {"filters.png"}),
+    ],
+)
+def test_every_output_is_refused_if_the_user_has_a_file_of_its_name(command, outputs, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # an empty file will do
+    for label in range(2):
+        for c, context in enumerate(("day", "fog")):
+            save_images(f"tree/{label}/{context}", patterned([label] * 4, seed=c))
+    start = command, "--dataset tree --checkpoint", save_encoder("e.pt", "cnn")
+    Path("shared").mkdir()
+    Path("shared/notes.txt").write_text("mine")
+    run(*start, "--out shared")
+    written = {path.name for path in Path("shared").iterdir()} - {"notes.txt"}
+    assert written == outputs | {"config.json", "results.json"} and Path("shared/notes.txt").read_text() == "mine"
+
+    for name in written:
+        mine = Path(f"holds-{name}", name)
+        mine.parent.mkdir()
+        mine.write_text("mine")
+        assert "already holds" in refused(*start, "--out", mine.parent)
+        assert list(mine.parent.iterdir()) == [mine] and mine.read_text() == "mine"
