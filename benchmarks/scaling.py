@@ -55,8 +55,9 @@ def logistic_probe(n: int) -> tuple[float, float]:
     encoder = common.Encoder(common.EncoderSpec("mlp", 4, WIDTH))
     fit = common.fit_logistic
 
-    def short_fit(*given: Any, steps: int = 0, **options: Any) -> torch.Tensor:
-        return fit(*given, steps=2, **options)
+    def short_fit(*given: Any, **options: Any) -> torch.Tensor:
+        options["steps"] = 2
+        return fit(*given, **options)
 
     def run(n: int) -> None:
         images = np.random.default_rng(0).integers(0, 256, (n, 4, 4, 3), np.uint8)
