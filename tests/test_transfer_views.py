@@ -79,14 +79,14 @@ def test_an_args_that_predates_the_flags_gets_the_released_settings(tiny):
 
 
 @pytest.mark.parametrize(
-    "flags, reaches_the_ends",
+    "flags, ends",
     [
-        ("--probe sgd --epochs 3", True),
-        ("--protocol finetune --steps 3 --lr 0.01 --weight-decay 0 --augment crop", True),
-        ("--protocol finetune --steps 3 --lr 0.01 --weight-decay 0 --augment none", False),
+        ("--probe sgd --epochs 3", 1),
+        ("--protocol finetune --steps 3 --lr 0.01 --weight-decay 0 --augment crop", 1),
+        ("--protocol finetune --steps 3 --lr 0.01 --weight-decay 0 --augment none", 0),
     ],
 )
-def test_random_crops_reach_the_whole_photo(flags, reaches_the_ends, monkeypatch):
+def test_random_crops_reach_the_whole_photo(flags, ends, monkeypatch):
     photos = np.zeros((10, 16, 48, 3), np.uint8)
     photos[:, :, :10, 0] = photos[:, :, -10:, 2] = 255  # a red and a blue end, outside the centre square
     for label in range(2):
@@ -96,7 +96,7 @@ def test_random_crops_reach_the_whole_photo(flags, reaches_the_ends, monkeypatch
     run("eval_transfer --dataset set --checkpoint", save_encoder("encoder.pt"), flags)
     *training, test = seen
     brightest = torch.cat(training).amax((0, 2, 3))
-    assert brightest.tolist() == pytest.approx([reaches_the_ends, 0, reaches_the_ends], abs=0.01)
+    assert brightest.tolist() == pytest.approx([ends, 0, ends], abs=0.01)
     assert test.max() == 0
 
 
