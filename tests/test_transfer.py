@@ -206,6 +206,15 @@ def test_the_cache_is_used_and_never_stale(storage, monkeypatch):
     assert extracts() == 1
 
 
+def test_the_cache_follows_the_white_point_of_streamed_files():
+    save_images("set", np.full((2, 16, 16), 1000, np.uint16))
+    encoder = common.load_encoder(save_encoder("encoder.pt"))
+    args = transfer.parse_args("--checkpoint x --dataset x --image-size 16 --workers 0".split())
+    for white in (4095, 65535):
+        split = common.Split.of(common.ImageFiles(common.find_images("set"), 16, white={"I": white}))
+        assert_close(transfer.cached_features(encoder, split, 1.0, args), common.features(encoder, split, args))
+
+
 def test_several_data_sets_give_one_table(tiny):
     results = run(
         "eval_transfer --protocol knn --checkpoint", save_encoder("e.pt"), "--dataset cdigits", tiny, "--out run"
