@@ -228,6 +228,7 @@ def parse_args(argv: common.Argv = None) -> Args:
     add("--drop", type=common.number(float, 0, 0.99), default=0.5, help="share of filters dropped as most sensitive")
     add("--examples", type=common.COUNT, default=4, help="images per filter")
     parser.add_data_flags(default=None, required=True)
+    parser.add_weights_flags(parser.add_argument_group("another project's checkpoint").add_argument)
     parser.set_defaults(limit=256)
     return parser.parse(argv)
 
@@ -244,10 +245,9 @@ def _choose_layers(encoder: Encoder, wanted: list[str] | None) -> list[str]:
 
 
 def _load(args: Args) -> tuple[Encoder, common.Data]:
-    encoder = common.load_encoder(args.checkpoint, args.device)
+    encoder = common.open_checkpoint(args.checkpoint, args)
     args.layers = _choose_layers(encoder, args.layers)
-    args.image_size = encoder.input_size(args.image_size)
-    return encoder, common.load_data(args)
+    return encoder, common.load_data_for(args.checkpoint, args)
 
 
 @common.command

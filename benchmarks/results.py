@@ -77,12 +77,12 @@ OPTIONS = tuple(f"--temperature {temperature}" for temperature in (0.1, 0.2, 0.3
 
 
 def digits(lab: Lab) -> None:
-    against_controls(lab, DIGITS, "--dataset cmnist --limit 1000", OPTIONS, tuning=2, fresh=4)
+    against_controls(lab, DIGITS, "--dataset cmnist --limit 1000", OPTIONS, tuning=1, fresh=3)
 
 
 def biased_digits(lab: Lab) -> None:
     base = f"{DIGITS} --grey 0.2 --colour-bias 0.9 --test-colour-bias 0.1"
-    against_controls(lab, base, "--dataset cmnist --limit 1000", OPTIONS, tuning=2, fresh=4)
+    against_controls(lab, base, "--dataset cmnist --limit 1000", OPTIONS, tuning=1, fresh=3)
 
 
 def cifar(lab: Lab) -> None:
@@ -118,7 +118,7 @@ def searches(lab: Lab) -> None:
 
 
 def large_batch(lab: Lab) -> None:
-    against_controls(lab, f"{DIGITS} --batch-size 2048", "--dataset cmnist --limit 1000", OPTIONS, tuning=2, fresh=4)
+    against_controls(lab, f"{DIGITS} --batch-size 2048", "--dataset cmnist --limit 1000", OPTIONS, tuning=1, fresh=3)
 
 
 def family(lab: Lab) -> None:

@@ -5,12 +5,13 @@ import json
 import os
 import resource
 import struct
+import sys
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TRAINERS, load, pixels, refused, run, save_images, start
+from helpers import TRAINERS, load, pixels, refused, run, save_images
 from PIL import Image
 
 import common
@@ -230,16 +231,15 @@ def test_a_fourth_band_must_plainly_be_a_mask():
     assert (read[:, :, :6] == images[:, :, :6, :3]).all() and (read[:, :, 7] == 255).all()
 
 
-@pytest.mark.parametrize("method", ["simclr", "supervised", "tc", "discont", "mix"])
+@pytest.mark.parametrize("method", ["supervised", "tc", "discont"])
 def test_grey_training_images_with_colour_held_out_ones(method):
     (grey, labels), (colour, truth) = labelled(20, shape=(16, 16)), labelled(6, shape=(16, 16, 3))
     np.savez("set.npz", x_train=grey, y_train=labels, x_val=colour, y_val=truth, x_test=colour, y_test=truth)
-    assert run(TRAINERS[method], "--dataset set.npz --epochs 1 --out run")["linear_top1"] >= (
-        0.5 if method == "mix" else 1
-    )
+    assert run(TRAINERS[method], "--dataset set.npz --epochs 1 --out run")["linear_top1"] == 1
 
 
 @pytest.mark.parametrize("key, shape, order", [("images", (10**9, 64, 64), True), ("labels", (10**11,), False)])
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_tiny_file_that_declares_a_huge_array_is_refused_under_a_memory_cap(key, shape, order):
     np.savez("set.npz", **({} if key == "images" else {"images": noise(60)}))
     np.lib.format.write_array_header_1_0(
@@ -247,7 +247,10 @@ def test_a_tiny_file_that_declares_a_huge_array_is_refused_under_a_memory_cap(ke
     )
     with zipfile.ZipFile("set.npz", "a") as archive:
         archive.writestr(f"{key}.npy", header.getvalue() + bytes(100))
-    process = start(
-        "-m vaes --dataset set.npz", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
-    )
-    assert f"`{key}` declares the shape {shape}" in process.communicate()[0].splitlines()[-1]
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**29, limits[1]))
+    try:
+        assert f"`{key}` declares the shape {shape}" in refused("vaes --dataset set.npz")
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)

@@ -75,10 +75,22 @@ def test_chance_is_what_a_random_split_scores():
 
 
 def test_a_planted_tenth_is_found_once_the_ratio_allows(no_pictures):
-    labels = (np.arange(200) % 10 == 0).astype(int)
-    np.savez("set.npz", images=patterned(labels, 8), labels=labels)
-    start = "simclr_ipirm --dataset set.npz --arch pixels --colours imagenet --jitter 0 --grey 0 --epochs 3"
-    (limited,) = run(start, "--out limited")["partitions"]
-    (free,) = run(start, "--max-ratio 10 --out free")["partitions"]
-    assert free["agreement"]["class"] == 1 and min(free["share"], 1 - free["share"]) == pytest.approx(0.1)
-    assert 0.2 < limited["share"] < 0.8
+    """Every tenth image is tinted. Brightness varies evenly over all, and offers a split into halves."""
+    rng, tinted = np.random.default_rng(0), np.arange(300) % 10 == 0
+    images = 128 + rng.normal(0, 25, (300, 1, 1, 1)) + rng.normal(0, 20, (300, 8, 8, 3))
+    images[tinted] += [45, 0, -45]
+    np.savez("set.npz", images=images.clip(0, 255).astype(np.uint8), labels=tinted)
+    start = "simclr_ipirm --dataset set.npz --arch mlp --jitter 0.8 --grey 0 --epochs 3 --batch-size 32"
+    (found,) = run(start, "--max-ratio 10 --out run")["partitions"]
+    assert found["agreement"]["class"] > 0.98 and min(found["share"], 1 - found["share"]) == pytest.approx(
+        0.1, abs=0.02
+    )
+
+
+def test_the_ratio_decides_whether_a_tenth_can_stand_alone():
+    minority, z = torch.arange(600) % 10 == 0, torch.randn(600, 16)
+    z[:, 0] = 3.0 - 6 * minority
+    views = z + 0.3 * torch.randn(2, 600, 16)
+    free, limited = (simclr_ipirm.find_partition(*views, max_ratio=ratio).bool() for ratio in (10, 2))
+    assert max((free == minority).float().mean(), (free != minority).float().mean()) > 0.98
+    assert 0.25 < limited.float().mean() < 0.75

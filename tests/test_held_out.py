@@ -1,0 +1,96 @@
+"""The test set stays put, and a checkpoint is never tested on what it was trained on."""
+
+import csv
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import release
+from helpers import load, patterned, refused, run, save_images
+
+import common
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+
+
+def recorded(folder, part):
+    with open(f"{folder}/split.csv", encoding="utf-8") as file:
+        return {row["file"] for row in csv.DictReader(file) if row["split"] == part}
+
+
+def photos(root="set", count=10):
+    for label, name in enumerate(("ant", "bee")):
+        save_images(f"{root}/{name}", patterned([label] * count, 8))
+
+
+@pytest.mark.parametrize("most", [10_000, 6])
+def test_one_file_more_or_less_moves_at_most_one_other(most, monkeypatch):
+    monkeypatch.setattr(common, "MAX_HELD_OUT", most)
+    photos(count=12)
+    before = set(load("set").test.names())
+    for step in range(16):
+        name = f"ant/new {step}.png" if step < 10 else f"bee/{step - 10:03d}.png"
+        shutil.copy("set/ant/000.png", f"set/{name}") if step < 10 else os.remove(f"set/{name}")
+        after = set(load("set").test.names())
+        assert len((before ^ after) - {name}) <= 1 and 0 < len(after) <= most
+        before = after
+    os.rename("set", "moved")
+    assert set(load("moved", "--seed 3").test.names()) == after
+
+
+def test_a_changed_folder_is_reported_and_trained_images_stay_out_of_the_test(capsys):
+    photos()
+    run("supervised --dataset set --arch mlp --epochs 1 --out run")
+    assert recorded("run", "test") == set(load("set").test.names()) and len(recorded("run", "train")) == 16
+    run("eval_disentangle --checkpoint run --fast --out before")
+    assert "has changed" not in capsys.readouterr().out
+
+    os.remove(Path("set", min(recorded("run", "test"))))
+    assert set(load("set").test.names()) & recorded("run", "train")  # another file has taken its place
+    assert "set has changed since run was trained" in refused("eval_disentangle --checkpoint run")
+    run("eval_transfer --checkpoint run --dataset set --protocol knn --out scores")
+    assert "Leaving out 1 test image(s) that it was trained on" in capsys.readouterr().out
+    assert recorded("scores", "test") < recorded("run", "test")
+
+
+def test_eval_disentangle_compares_arrays_too(tiny):
+    shutil.copy(tiny, "set.npz")
+    run("vaes --arch mlp --dataset set.npz --epochs 1 --out run")
+    arrays = dict(np.load(tiny))
+    np.savez("set.npz", **arrays | {"x_test": arrays["x_train"][:12]})
+    assert "has changed" in refused("eval_disentangle --checkpoint run")
+
+
+@pytest.mark.parametrize("name", ["supervised", "moco"])
+def test_a_run_of_format_1_is_evaluated_on_its_own_split_wherever_the_files_lie(name):
+    release.write_data()
+    os.rename("photos", "moved")
+    run("eval_transfer --protocol knn --dataset moved --out scores --checkpoint", release.STORED / name)
+    files = [f"{folder}/{i:03d}.png" for folder in ("ant", "bee") for i in range(10)]
+    order = np.random.default_rng(20_211_206).permutation(20)  # how format 1 drew two of each class
+    then = {files[row] for row in [*order[order < 10][:2], *order[order >= 10][:2]]}
+    assert recorded("scores", "test") == then != set(load("moved").test.names())
+
+
+def test_a_run_of_format_1_keeps_its_reading_of_odd_folders_and_arrays():
+    for part in ("seg_train", "seg_test"):
+        photos(f"set/{part}")
+    np.savez("set.npz", images=patterned(range(12)), labels=np.arange(12) % 3 - 1, x_test=patterned(range(4)))
+
+    def as_format_1(dataset):
+        stored = common.read_run(release.STORED / "supervised", "supervised")[0]
+        return common.load_data(common.Args(**vars(stored) | {"dataset": dataset}))
+
+    assert as_format_1("set").classes == ["seg_test", "seg_train"]
+    assert as_format_1("set.npz").classes == ["-1", "0", "1"] and len(as_format_1("set.npz").test) == 3
+
+
+def test_rows_with_an_unknown_factor_are_not_scored():
+    save_images("set", patterned(np.arange(40) % 2, 8))
+    rows = [f"{i:03d},{'ab'[i % 2]},{'' if i % 4 == 0 else i / 7}" for i in range(40)]
+    Path("labels.csv").write_text("\n".join(["file,kind,size", *rows]))
+    run("supervised --dataset set --labels labels.csv --arch mlp --epochs 1 --out run")
+    results = run("eval_disentangle --checkpoint run --fast --out scores")
+    assert sum(results["samples"]) == 30 and results["factors"] == ["class", "size"]
