@@ -89,7 +89,7 @@ def test_a_planted_tenth_is_found_once_the_ratio_allows(no_pictures):
 
 def test_the_ratio_decides_whether_a_tenth_can_stand_alone():
     minority, z = torch.arange(600) % 10 == 0, torch.randn(600, 16)
-    z[:, 0] = 3.0 - 6 * minority
+    z[:, 0] = 2.5 - 5 * minority
     views = z + 0.3 * torch.randn(2, 600, 16)
     free, limited = (simclr_ipirm.find_partition(*views, max_ratio=ratio).bool() for ratio in (10, 2))
     assert max((free == minority).float().mean(), (free != minority).float().mean()) > 0.98

@@ -31,6 +31,7 @@ def planted(n, share=0.5):
         "subsets",
         "search_objective",
         "_maximise",
+        "_small_starts",
         "score_partitions",
         "search_is_due",
         "add_partition",
