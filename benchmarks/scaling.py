@@ -115,7 +115,22 @@ def probe(scratch: Path) -> None:
     print(f"logistic probe, {n:,} × {WIDTH:,}, {CLASSES:,} classes: {seconds:.0f} s, {memory:.0f} MB, {copies}")
 
 
-BENCHMARKS = {f.__name__: f for f in (searches, starts, probe)}
+def _imix_step(partitions: int) -> tuple[float, float]:
+    flags = "--dataset stl10 --arch resnet18 --batch-size 64 --mixup 1 --device cpu"
+    args = simclr_ipirm.parse_args(flags.split())
+    model = common.distribute(simclr_ipirm.SimCLR(args), args)
+    x1, x2 = torch.rand(2, args.batch_size, 3, 32, 32)
+    sides = torch.randint(2, (args.batch_size, partitions)).float()
+    simclr_ipirm.step_loss(model, x1[:4], x2[:4], sides[:4], args)[0].backward()  # loads what a step imports
+    return measure(lambda: simclr_ipirm.step_loss(model, x1, x2, sides, args)[0].backward())
+
+
+def imix(scratch: Path) -> None:
+    (_, none), (_, five) = (in_fresh_process(_imix_step, partitions) for partitions in (0, 5))
+    print(f"an i-Mix step: {none:.0f} MB with no partition, {five:.0f} MB with five: {five / none:.2f}× (target 1.5×)")
+
+
+BENCHMARKS = {f.__name__: f for f in (searches, starts, probe, imix)}
 
 
 def main() -> None:

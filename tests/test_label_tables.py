@@ -101,6 +101,14 @@ def test_what_is_left_over_is_counted_and_named(capsys):
     assert found["000.png"][:2] == [None, None] and np.isnan(found["000.png"][2])
 
 
+@pytest.mark.parametrize(
+    "typed, said", [("dark.", "dark, dark."), ("ｄａｒｋ", "dark, ｄａｒｋ"), ("NA", "'NA' counts")]
+)
+def test_a_value_that_may_be_a_slip_gets_a_notice(typed, said, capsys):
+    read(text().replace("dark", typed, 1))
+    assert said in capsys.readouterr().out
+
+
 def test_an_empty_cell_is_unknown_and_a_split_column_gives_the_split():
     splits = ["Train"] * 8 + ["valid", "test", "TEST", "test"]
     rows = [[row[0], split, *row[1:]] for row, split in zip(ROWS, splits, strict=True)]
