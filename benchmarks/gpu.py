@@ -1,0 +1,408 @@
+"""Try this project on your GPU, and print a report to paste into a bug report. It needs no data and no download.
+
+python -m benchmarks.gpu                         every check
+python -m benchmarks.gpu compile speed           those whose names hold one of these words
+python -m benchmarks.gpu --device cpu --small    tiny networks, to check the checks
+
+Checks run in a worker process, which is replaced after a failure: an error on a GPU can spoil all later work in its
+process. The status is 1 if any check failed. A missed speed target is reported, and is no failure.
+"""
+
+import argparse
+import copy
+import importlib
+import io
+import json
+import math
+import multiprocessing
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import chdir, redirect_stdout, suppress
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+import common
+import simclr_ipirm
+from common import Args
+
+ROOT = Path(__file__).resolve().parents[1]
+Check = Callable[[], str]  # it returns what it found, and raises if it fails
+
+# ---- Whole commands --------------------------------------------------------------------------------------------------
+
+SEARCH = "--partition-start 0"
+TRAINERS = {
+    "simclr": f"simclr_ipirm {SEARCH}",
+    "i-mix": f"simclr_ipirm {SEARCH} --mixup 1",
+    "moco": f"moco_ipirm {SEARCH} --optimizer sgd --queue-size 64",
+    "simsiam": f"simsiam_ipirm {SEARCH} --optimizer sgd",
+    "kway": f"kway_ipirm {SEARCH} --subset-size 4",
+    "supervised": "supervised --mixup 0.5",
+    "vaes": "vaes --model factor --image-size 32",
+    "discont": "discont --width 2 --chunk-dim 4 --image-size 32",
+    "mix": "mix --width 2 --num-chunks 2 --chunk-dim 4 --image-size 64",
+}
+TRANSFER = "eval_transfer --dataset photos --protocol"
+EPISODES = "--ways 3 --shots 2 --queries 2 --episodes 4 --epochs 2"
+EVALUATIONS = {
+    "disentangle": "eval_disentangle --dataset cdigits --train-size 60 --test-size 30 --fast --jobs 1",
+    "knn": f"{TRANSFER} knn",
+    "logistic": f"{TRANSFER} linear",
+    "adam probe": f"{TRANSFER} linear --probe adam --epochs 1",
+    "finetune": f"{TRANSFER} finetune --steps 2 --lr 0.01 --weight-decay 0 --augment crop",
+    "fewshot": f"{TRANSFER} fewshot {EPISODES}",
+    "ifsl": f"{TRANSFER} ifsl {EPISODES} --clusters 2",
+    "nico": "nico_ood --dataset photos --epochs 3 --test-seen 1 --test-unseen 1",
+    "filters": "visualize_filters --dataset photos --limit 4 --clusters 2 --examples 1",
+    "embed": "embed --dataset photos",
+}
+
+
+def write_inputs() -> None:
+    """Photos of three classes in three contexts, and an untrained encoder, so that no check depends on another."""
+    rng = np.random.default_rng(0)
+    for label, context, number in np.ndindex(3, 3, 4):
+        pixels = rng.integers(100, size=(32, 40, 3), dtype=np.uint8)
+        pixels[:, :, label] += 150
+        path = Path(f"photos/class_{label}/context_{context}/{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+    common.seed(0)
+    encoder = common.Encoder(common.EncoderSpec("cnn", 32, dim=8))
+    saved = {"format": common.FORMAT, "encoder_spec": asdict(encoder.spec), "encoder": encoder.net.state_dict()}
+    torch.save(saved, "encoder.pt")
+
+
+def run(command: str, device: str, out: str | None = None) -> str:
+    """Call a script's `main`, and return the folder that it wrote to."""
+    script, *flags = command.split()
+    out = out or tempfile.mkdtemp(dir=".")
+    print(f"$ python {script}.py {' '.join(flags)} --device {device}")
+    importlib.import_module(script).main([*flags, "--device", device, "--out", out])
+    return out
+
+
+def read_log(folder: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def training(name: str, args: Args) -> str:
+    command = f"{TRAINERS[name]} --dataset photos --batch-size 16 --epochs 1"
+    if name in ("vaes", "discont", "mix"):  # they have encoders of their own
+        return command
+    return command + (" --arch mlp --image-size 8" if args.small else " --arch resnet18 --image-size 32")
+
+
+def train(name: str, flags: str, args: Args) -> str:
+    """A trainer stops by itself if its loss or its weights are not finite."""
+    (row,) = read_log(run(f"{training(name, args)} {flags}", args.device))
+    return f"loss {row['loss']:.4g}"
+
+
+def train_in_fp16(name: str, args: Args) -> str:
+    """The scaler may skip the first steps, so there must be enough steps for it to settle."""
+    out = run(f"{training(name, args)} --partition none --precision fp16 --batch-size 4 --epochs 3", args.device)
+    scaler = common.read_weights(Path(out, "checkpoint.pt"))["scaler"]
+    steps = 3 * len(common.split_batches(torch.arange(30), 4))
+    skipped = round(math.log2(2**16 / scaler["scale"]))  # the scale starts at 2¹⁶, and each skipped step halves it
+    if skipped >= steps:
+        raise AssertionError("the loss scaler skipped every step")
+    return f"loss {read_log(out)[-1]['loss']:.4g}, {skipped} of {steps} steps skipped"
+
+
+def evaluate(name: str, args: Args) -> str:
+    run(f"{EVALUATIONS[name]} --checkpoint encoder.pt", args.device)
+    return ""
+
+
+def resume(name: str, first_device: str, precision: str, args: Args) -> str:
+    """An epoch on `first_device`, a second on the device under test, and a third on the CPU."""
+    command = f"{training(name, args)} --partition random --resume"
+    out = run(command, first_device)
+    (first,) = read_log(out)
+    run(f"{command} --epochs 2 --precision {precision}", args.device, out)
+    run(f"{command} --epochs 3", "cpu", out)
+    rows = read_log(out)
+    if len(rows) != 3 or rows[0] != first:
+        raise AssertionError("the run did not go on from its checkpoint")
+    return "losses " + ", ".join(f"{row['loss']:.4g}" for row in rows)
+
+
+def on_two_ranks(name: str, args: Args) -> str:
+    script, *flags = training(name, args).split()
+    out = tempfile.mkdtemp(dir=".")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    launch += [str(ROOT / f"{script}.py"), *flags, "--device", torch.device(args.device).type, "--out", out]
+    with subprocess.Popen(launch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as torchrun:
+        try:
+            print(torchrun.communicate(timeout=args.timeout / 2)[0])
+        finally:
+            torchrun.terminate()  # before the worker's own time is up, so that torchrun can end its ranks
+    if torchrun.returncode:
+        raise AssertionError(f"torchrun ended with status {torchrun.returncode}")
+    return f"loss {read_log(out)[0]['loss']:.4g}"
+
+
+# ---- One step, against the CPU ---------------------------------------------------------------------------------------
+
+TOLERANCES = {"fp32": (0.005, 0.99), "fp16": (0.01, 0.97), "bf16": (0.03, 0.9)}  # (loss's error, gradients' cosine)
+
+
+def compare_step(precision: str, args: Args) -> str:
+    """SimCLR's loss and gradient with 8 partitions, from the same weights and views as in fp32 on the CPU."""
+    flags = simclr_ipirm.parse_args(f"--preset stl10 --arch {'cnn' if args.small else 'convnet'} --device cpu".split())
+    common.seed(0)
+    model = simclr_ipirm.SimCLR(flags)
+    images = F.interpolate(torch.randint(256, (32, 3, 4, 4), dtype=torch.uint8), 32)  # coloured squares
+    augment = common.Augment.from_args(flags)
+    inputs = augment(images), augment(images), torch.randint(2, (32, 8)).float()
+
+    def step(device: str, precision: str) -> tuple[float, Tensor]:
+        settings = Args(**vars(flags) | {"device": device, "precision": precision})
+        net = common.distribute(copy.deepcopy(model), settings)
+        x1, x2, sides = (tensor.to(device) for tensor in inputs)
+        loss, _ = simclr_ipirm.step_loss(net, x1, x2, sides, settings)
+        gradients = torch.autograd.grad(loss, list(net.parameters()))
+        return loss.item(), torch.cat([gradient.flatten().cpu() for gradient in gradients]).double()
+
+    wanted, wanted_gradient = step("cpu", "fp32")
+    loss, gradient = step(args.device, precision)
+    cosine = F.cosine_similarity(gradient, wanted_gradient, dim=0).item()
+    found = f"loss {loss:.5f}, CPU {wanted:.5f}; the gradients' cosine is {cosine:.4f}"
+    most_error, least_cosine = TOLERANCES[precision]
+    if not (abs(loss / wanted - 1) <= most_error and cosine >= least_cosine):
+        raise AssertionError(f"{found}. Allowed: {most_error:.1%} and {least_cosine}")
+    return found
+
+
+# ---- The STL-10 preset's speed ---------------------------------------------------------------------------------------
+
+STL10_IMAGES = 105_000
+TARGET = 0.95  # of the bare encoder's images/s
+
+
+def speed(args: Args) -> str:
+    """The script's own loop on random 96 px images, in an epoch with as many partitions as 400 epochs end with."""
+    batch, steps, partitions = (8, 2, 2) if args.small else (args.batch_size, 12, 8)
+    np.savez("stl.npz", images=np.random.default_rng(0).integers(256, size=(steps * batch, 96, 96, 3), dtype=np.uint8))
+    flags = f"--dataset stl.npz --preset stl10 --batch-size {batch} --epochs {partitions}"
+    flags += " --partition random --partition-start 0 --partition-every 1" + " --arch cnn" * args.small
+    cuda = args.device.startswith("cuda") and torch.cuda.is_available()
+    settings = simclr_ipirm.parse_args([*flags.split(), "--device", args.device])
+    if cuda:
+        torch.cuda.reset_peak_memory_stats()
+    ours = read_log(run(f"simclr_ipirm {flags}", args.device))[-1]["images_per_second"]
+    memory = f"{torch.cuda.max_memory_allocated() / 2**30:.2f} GiB" if cuda else "measured only on CUDA"
+
+    passes = 2 * settings.bn_groups  # a pass for each view and BatchNorm group
+    in_passes, at_once = bare_speed(settings, passes, steps), bare_speed(settings, 1, steps)
+    share = ours / max(in_passes, at_once)
+    verdict = "met" if share >= TARGET else "MISSED"
+    return (
+        f"{settings.arch}, batch {batch}, {settings.precision}, {partitions} partitions\n"
+        f"training: {ours:,.0f} images/s\n"
+        f"bare encoder: {at_once:,.0f} images/s in one pass, {in_passes:,.0f} in the preset's {passes}\n"
+        f"share of the faster: {share:.1%} (target on a GPU {TARGET:.0%}, {verdict})\n"
+        f"peak memory: {memory}\n"
+        f"400 epochs: {400 * STL10_IMAGES / ours / 3600:,.1f} hours, without searches, probes and checkpoints"
+    )
+
+
+def bare_speed(settings: Args, passes: int, steps: int) -> float:
+    """Images/s of the encoder's forward and backward passes alone, on two ready views of each image."""
+    encoder = common.Encoder.from_args(settings)
+    common.distribute(encoder, settings)
+    views = torch.rand(2 * settings.batch_size, 3, settings.image_size, settings.image_size, device=settings.device)
+    parts = views.contiguous(memory_format=torch.channels_last).tensor_split(passes)
+
+    def seconds(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            encoder.zero_grad()
+            with common.autocast(settings):
+                features = torch.cat([encoder.net(part) for part in parts])
+            features.float().mean().backward()
+        features.detach().cpu()  # it waits for the device
+        return time.perf_counter() - start
+
+    seconds(3)  # cuDNN chooses its kernels
+    return steps * settings.batch_size / seconds(steps)
+
+
+# ---- The list of checks ----------------------------------------------------------------------------------------------
+
+
+def list_checks(args: Args) -> dict[str, Check]:
+    checks: dict[str, Check] = {}
+    for precision in TOLERANCES:
+        checks[f"step in {precision}"] = partial(compare_step, precision, args)
+    for name, command in (TRAINERS | EVALUATIONS).items():
+        if (ROOT / f"{command.split()[0]}.py").exists():
+            checks[name] = partial(train, name, "", args) if name in TRAINERS else partial(evaluate, name, args)
+    for name in ("simclr",) if args.small else ("simclr", "moco", "simsiam"):
+        checks[f"{name} in fp32"] = partial(train, name, "--precision fp32 --partition random", args)
+        checks[f"{name} in bf16"] = partial(train, name, "--precision bf16 --partition random", args)
+        checks[f"{name} in fp16"] = partial(train_in_fp16, name, args)
+    checks["simclr resumed"] = partial(resume, "simclr", args.device, "auto", args)
+    checks["moco resumed from a CPU in fp16"] = partial(resume, "moco", "cpu", "fp16", args)
+    checks["speed of the STL-10 preset"] = partial(speed, args)
+    for name in ("simclr",) if args.small else ("simclr", "vaes"):
+        flags = "--compile --limit 16" + " --partition none" * (name == "simclr")  # one shape of batch
+        checks[f"{name} with --compile"] = partial(train, name, flags, args)
+    if args.device.startswith("cuda") and torch.cuda.device_count() > 1:
+        for name in ("simclr", "simsiam"):  # SimSiam synchronises its BatchNorm
+            checks[f"{name} on two GPUs"] = partial(on_two_ranks, name, args)
+    return checks
+
+
+# ---- Running them ----------------------------------------------------------------------------------------------------
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    text: str
+
+
+def attempt(check: Check) -> Outcome:
+    """A failure comes with the check's commands, the end of what it printed, and the end of its traceback."""
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            return Outcome(True, check())
+    except (Exception, SystemExit) as error:
+        lines = [line for line in printed.getvalue().splitlines() if line and not line.startswith("Settings:")]
+        commands = [line for line in lines[:-30] if line.startswith("$ ")]
+        summary = traceback.format_exception_only(error)[0].splitlines()[0]
+        trace = traceback.format_exc(-8).splitlines()[-40:]
+        return Outcome(False, "\n".join([summary, *commands, *lines[-30:], *trace]))
+
+
+def work(pipe: Connection) -> None:
+    os.environ["IPIRM_CACHE"] = os.path.abspath("cache")  # no feature comes from an earlier run
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            pipe.send(attempt(pipe.recv()))
+
+
+def in_workers(checks: Mapping[str, Check], timeout: float) -> Iterator[tuple[str, Outcome]]:
+    """Each check's outcome, even if an earlier one crashed its process or never ended."""
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    waiting = list(checks)
+    while waiting:
+        pipe, workers_end = context.Pipe()
+        worker = context.Process(target=work, args=(workers_end,))
+        worker.start()
+        workers_end.close()
+        try:
+            outcome = Outcome(True, "")
+            while waiting and outcome.passed:
+                name = waiting.pop(0)
+                try:
+                    pipe.send(checks[name])
+                    outcome = pipe.recv() if pipe.poll(timeout) else Outcome(False, f"no answer in {timeout:g} s")
+                except (EOFError, ConnectionError):
+                    worker.join()
+                    outcome = Outcome(False, f"its process died with status {worker.exitcode}")
+                yield name, outcome
+        finally:
+            pipe.close()
+            worker.join(min(5, timeout))
+            worker.kill()
+            worker.join()
+
+
+def describe_machine(args: Args) -> list[str]:
+    commit = "unknown"
+    with suppress(OSError, subprocess.CalledProcessError):
+        git = ["git", "describe", "--always", "--dirty"]
+        commit = subprocess.check_output(git, cwd=ROOT, text=True, stderr=subprocess.DEVNULL).strip()
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torchvision", "numpy", "scikit-learn"))
+    lines = [
+        f"commit {commit}; {platform.platform()}; {os.cpu_count()} CPU cores",
+        f"Python {platform.python_version()}, torch {torch.__version__}, {packages}",
+        f"device {args.device}; --precision auto is {args.precision}" + "; the small form" * args.small,
+    ]
+    if torch.device(args.device).type == "cuda":
+        gpu = torch.cuda.get_device_properties(args.device)
+        lines += [
+            f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}; "
+            f"{torch.cuda.device_count()} GPU(s); CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+        ]
+    return lines
+
+
+def without_paths(text: str) -> str:
+    """Folders often hold their owner's name."""
+    names = {Path.cwd(): ".", Path(sys.prefix): "<python>", ROOT: "<project>", Path.home(): "~"}
+    for folder in sorted(names, key=lambda folder: -len(folder.parts)):
+        if folder != folder.parent:
+            text = text.replace(f"{folder}{os.sep}", f"{names[folder]}{os.sep}")
+    return text
+
+
+def report(outcomes: Iterator[tuple[str, Outcome]], args: Args) -> list[str]:
+    """Print a line for each check as it ends, and then each failure in full. Returns the names of those that failed."""
+    print("```text", *describe_machine(args), "", sep="\n", flush=True)
+    start = last = time.perf_counter()
+    failures, count = {}, 0
+    for name, (passed, text) in outcomes:
+        first, _, rest = without_paths(text).partition("\n")
+        seconds, last = time.perf_counter() - last, time.perf_counter()
+        print(f"{'ok' if passed else 'FAILED':6}  {name:32}{seconds:4.0f} s  {first[:200]}".rstrip(), flush=True)
+        count += 1
+        if not passed:
+            failures[name] = rest or first
+        elif rest:
+            print(textwrap.indent(rest, " " * 10), flush=True)
+    for name, text in failures.items():
+        print(f"\n---- {name}\n{text}")
+    print(f"\n{count - len(failures)} of {count} checks passed, in {(last - start) / 60:.1f} minutes.\n```")
+    return list(failures)
+
+
+def parse_args(argv: common.Argv = None) -> Args:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=common.Parser.Formatter)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="WORD", help="run only the checks whose names hold one of these")
+    add("--device", default="cuda", help="cuda, cuda:N, mps, ...")
+    add("--batch-size", type=common.BATCH, default=256, help="of the speed check; the preset's is the default")
+    add("--timeout", type=common.POSITIVE, default=240, help="seconds after which a check counts as failed")
+    add("--small", action="store_true", help="tiny networks and fewer repeats; its speed means nothing")
+    parser.set_defaults(precision="auto")
+    args = parser.parse_args(argv)
+    common.start_ranks(args)  # it settles the device and the precision
+    return args
+
+
+@common.command
+def main(argv: common.Argv = None) -> None:
+    args = parse_args(argv)
+    checks = list_checks(args)
+    if unknown := [word for word in args.names if not any(word in name for name in checks)]:
+        raise common.UserError(f"no check's name holds {unknown[0]!r}. The checks: {', '.join(checks)}.")
+    chosen = {name: check for name, check in checks.items() if any(word in name for word in args.names or [""])}
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        write_inputs()
+        if report(in_workers(chosen, args.timeout), args):
+            raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main()

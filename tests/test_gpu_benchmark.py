@@ -1,0 +1,78 @@
+"""benchmarks/gpu.py, in its small form on the CPU."""
+
+import os
+import re
+import time
+from functools import partial
+
+import pytest
+import torch
+from helpers import ROOT
+
+import common
+import simclr_ipirm
+from benchmarks import gpu
+
+SMALL = ["--device", "cpu", "--small"]
+
+
+@pytest.fixture
+def in_this_process(monkeypatch, no_pictures):
+    """With no worker to start, no pictures, short probes and no generated code."""
+    monkeypatch.setattr(gpu, "in_workers", lambda checks, _: ((name, gpu.attempt(checks[name])) for name in checks))
+    fit = common.fit_logistic
+    monkeypatch.setattr(common, "fit_logistic", lambda *args, **options: fit(*args, **options | {"steps": 2}))
+    with torch.compiler.set_stance(force_backend="eager"):
+        yield
+
+
+def test_the_small_form_runs_every_script(in_this_process, capsys, monkeypatch):
+    scripts, run = set(), gpu.run
+    monkeypatch.setattr(gpu, "run", lambda command, *rest: scripts.add(command.split()[0]) or run(command, *rest))
+    gpu.main(SMALL)
+    report = capsys.readouterr().out
+    assert scripts == {path.stem for path in ROOT.glob("*.py")} - {"common"}
+    assert report.startswith("```text\n") and report.endswith("```\n") and torch.__version__ in report
+    assert re.search(r"^(\d+) of \1 checks passed", report, re.MULTILINE)
+    assert set(os.listdir()) <= {"cache"}
+
+    def number(pattern):
+        return float(re.search(pattern.replace("#", r"([\d,.]+)"), report)[1].replace(",", ""))
+
+    ours, bare = number("training: # images/s"), max(number("# images/s in one pass"), number("# in the preset's"))
+    assert number("share of the faster: #%") == pytest.approx(100 * ours / bare, rel=0.1)
+    assert number("400 epochs: # hours") == pytest.approx(400 * 105_000 / ours / 3600, rel=0.1)
+
+
+@pytest.mark.parametrize("fault", [lambda loss: 1.1 * loss, lambda loss: 2 * loss.detach() - loss])
+def test_a_wrong_loss_or_gradient_fails_and_later_checks_run(fault, in_this_process, capsys, monkeypatch):
+    step_loss = simclr_ipirm.step_loss
+
+    def wrong_in_fp16(*inputs):
+        loss, penalty = step_loss(*inputs)
+        return fault(loss) if inputs[-1].precision == "fp16" else loss, penalty
+
+    monkeypatch.setattr(simclr_ipirm, "step_loss", wrong_in_fp16)
+    with pytest.raises(SystemExit) as stop:
+        gpu.main([*SMALL, "step"])
+    report = capsys.readouterr().out
+    assert stop.value.code == 1 and "2 of 3 checks passed" in report
+    assert re.search("FAILED +step in fp16.*Allowed.*\nok +step in bf16", report)
+    assert "Traceback" in report and "<project>" in report and str(ROOT) not in report
+
+
+def test_a_crash_hides_no_later_check():
+    outcomes = dict(gpu.in_workers({"crash": partial(os._exit, 7), "later": partial(str, "fine")}, timeout=300))
+    assert outcomes == {"crash": (False, "its process died with status 7"), "later": (True, "fine")}
+
+
+def test_a_check_that_hangs_is_ended():
+    outcomes = dict(gpu.in_workers(dict.fromkeys("ab", partial(time.sleep, 600)), timeout=0.05))
+    assert outcomes == dict.fromkeys("ab", (False, "no answer in 0.05 s"))
+
+
+def test_mistakes_end_in_one_line():
+    with pytest.raises(SystemExit, match="no check's name holds 'sped'"):
+        gpu.main([*SMALL, "sped"])
+    with pytest.raises(SystemExit, match="there is no device cuda:99"):
+        gpu.main(["--device", "cuda:99"])
