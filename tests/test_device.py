@@ -1,4 +1,4 @@
-"""What can be checked for GPUs without one."""
+"""Single steps, checked for GPUs without one. test_gpu_commands.py has whole commands."""
 
 import importlib
 from functools import partial
