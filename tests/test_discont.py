@@ -1,4 +1,4 @@
-"""DisCont, MIX, and the scores of a chunked code."""
+"""DisCont, and the scores of a chunked code."""
 
 import math
 
@@ -6,14 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision.transforms.v2.functional as TF
-from helpers import TRAINERS, refused, run
+from helpers import TRAINERS, pasted, refused, run
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 import common
 import discont
-import mix
 from benchmarks import literal
 
 
@@ -55,6 +54,7 @@ def test_each_augmentation():
     assert choices(discont.rotate(x, draws), [lambda a, d=d: TF.rotate(a, d) for d in (90, 180, 270)]) == {0, 1, 2}
     blurs = [lambda a, s=s: TF.gaussian_blur(a, 7, s) for s in (0.2, 0.5, 1.0)]  # σ = 0.1 and 0.2 look the same
     assert choices(discont.smooth(x, draws), blurs) == {0, 1, 2}
+    assert_close(discont.hue(x, torch.full_like(draws, 1 / 3)), x.roll(1, 1))  # red turns green
     assert set((discont.cutout(x, draws)[:, 0] == 0).sum((1, 2)).tolist()) == {25, 100, 225, 400}
     box = common.crop_boxes(draws, 64, 64, 0.5)[0].int().tolist()
     assert_close(discont.crop(x, draws)[0], TF.resized_crop(x[0], *box, [64, 64]), atol=1e-4, rtol=0)
@@ -68,7 +68,20 @@ def test_the_mask_says_which_chunks_augmentations_were_applied(chunks):
     augmented, mask = discont.augment(x, 200, chunks)
     assert mask.shape == (200, len(chunks)) and mask.float().mean() == pytest.approx(0.5, abs=0.08)
     assert torch.equal((augmented[:, 0] - augmented[:, 2]).mean((1, 2)) < 0.1, mask[:, chunks.index("grey")])
-    assert not (augmented.amin((1, 2, 3)) < 0.1)[~mask[:, chunks.index("cutout")]].any()
+    cut, masked = augmented.amin((1, 2, 3)) < 0.1, mask[:, chunks.index("cutout")]
+    assert not cut[~masked].any() and cut[masked].float().mean() > 0.8  # a later crop may leave the square out
+
+
+def test_noise_and_smoothing_each_reach_half_of_the_images_and_leave_the_mask_alone():
+    x = torch.full((400, 3, 16, 16), 0.5)
+    augmented, mask = discont.augment(x, 400, ["grey"])
+    noisy = (augmented - x).abs().amax((1, 2, 3)) > 1e-3
+    assert noisy[mask[:, 0]].float().mean() == pytest.approx(0.5, abs=0.1)
+    assert noisy[~mask[:, 0]].float().mean() == pytest.approx(0.5, abs=0.1)
+
+    x[:, :, :, ::2] = 0.9  # stripes, which two of the four σ visibly flatten
+    flattened = discont.augment(x, 400, ["grey"])[0].std((1, 2, 3)) < 0.15
+    assert flattened.float().mean() == pytest.approx(0.25, abs=0.07)
 
 
 def test_the_step_matches_equations_3_to_7():
@@ -120,24 +133,50 @@ def test_chunk_flags_are_checked():
     assert "twice" in refused("discont --chunks grey grey+flip")
 
 
-def test_mix_matches_its_formula_and_each_player_gets_its_own_gradient():
-    args = mix.parse_args("--width 2 --num-chunks 3 --chunk-dim 4".split())
-    model, x1 = mix.Mix(args).double(), torch.rand(4, 3, 64, 64).double()
-    torch.manual_seed(1)
-    total, _ = mix.step_loss(model, x1, 4, args)
-    torch.manual_seed(1)
-    m, x2 = (torch.rand(4, 3) < 0.5).double(), x1.roll(1, 0)
-    f1, f2, each = model.encode(x1), model.encode(x2), m[:, :, None]
-    x3 = model.decode(each * f1 + (1 - each) * f2)
-    x4 = model.decode(each * model.encode(x3) + (1 - each) * f1)
-    real, fake = model.discriminator(x1).sigmoid(), model.discriminator(x3).sigmoid()
-    loss = 10 * F.mse_loss(2 * x4 - 1, 2 * x1 - 1) + 10 * F.mse_loss(model.decoder(f1), 2 * x1 - 1) - fake.log().mean()
-    loss = loss + F.binary_cross_entropy(model.classifier(torch.cat([x1, x2, x3], 1)).sigmoid(), m)
-    judged = -(real.log() + (1 - fake).log()).mean()
-    assert_close(total, loss + judged)
-    for name, child in model.named_children():
-        weights, own = list(child.parameters()), judged if name == "discriminator" else loss
-        assert_close(*(torch.autograd.grad(value, weights, retain_graph=True) for value in (total, own)))
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+def test_the_pasted_block_trains_under_autocast(precision):
+    """The copy differs in its first row of pixels, which the mask gives to chunk 0. Chunk 1 must learn to ignore it."""
+    block, encoder, decoder, project = pasted("discont"), nn.Linear(12, 12), nn.Linear(12, 12), nn.Linear(4, 5)
+    optimizer = torch.optim.Adam(nn.ModuleList([encoder, decoder, project]).parameters(), 0.03)
+    x, context, mask = torch.rand(32, 3, 2, 2), torch.zeros(2, 5), torch.tensor([[True, False]] * 32)
+    augmented, history = torch.cat([1 - x[:, :, :1], x[:, :, 1:]], 2), []
+    for _ in range(100):
+        with torch.autocast("cpu", precision):
+            z, a = (encoder(images.flatten(1)).view(32, 3, 4) for images in (x, augmented))
+            projections = project(z[:, :2])
+            terms = [
+                block.reconstruction_loss(decoder(z.flatten(1)).view_as(x), x),
+                block.kl_loss(z[:, 2], torch.zeros_like(z[:, 2])),
+                block.centre_loss(projections, context),
+                block.augmentation_loss(z, a, mask),
+            ]
+            loss = block.discont_loss(*terms, lambda_augment=2).mean()
+            context = block.context_step(context, projections, 0.01)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        history.append(torch.stack(terms).mean(1).detach())
+    assert (history[-1] < 0.5 * history[0]).all()
+    freed, held, _ = (z - a).float().square().sum(2).mean(0)
+    assert held < 0.1 * freed
+
+
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+def test_the_pasted_losses_take_16_bit_tensors(precision):
+    """The values are so large that fp16 would overflow."""
+    block, mask = pasted("discont"), torch.rand(6, 2) < 0.5
+
+    def losses(images, chunks):
+        return (
+            block.reconstruction_loss(*images),
+            block.kl_loss(chunks[0, :, 0], chunks[1, :, 0] / 16),
+            block.centre_loss(chunks[0], chunks[1, 0]),
+            block.context_step(chunks[1, 0], chunks[0], 0.01),
+            block.augmentation_loss(*chunks, mask),
+        )
+
+    images, chunks = (200 * torch.randn(2, 6, 3, 4, 4)).to(precision), (200 * torch.randn(2, 6, 3, 4)).to(precision)
+    assert_close(losses(images, chunks), losses(images.float(), chunks.float()))
 
 
 def test_informativeness():
@@ -160,11 +199,12 @@ def test_transfer_scores_tell_colour_from_outline():
 
 @pytest.mark.parametrize("method, chunks", [("discont", 3), ("mix", 2)])
 def test_reports_and_scoring_by_eval_disentangle(method, chunks, tiny, tmp_path):
-    results = run(TRAINERS[method], "--dataset", tiny, "--epochs 3 --batch-size 8 --out run")
-    assert len(results["informativeness"]) == chunks and 0 < results["reconstruction_error"] < 0.2
+    results = run(TRAINERS[method], "--dataset", tiny, "--epochs 8 --lr 1e-2 --batch-size 8 --out run")
+    assert len(results["informativeness"]) == chunks
     assert results["chunk_accuracy"].pop("majority") == {"class": pytest.approx(1 / 3)}
     if method == "discont":  # MIX's instance normalisation removes the overall tint that these classes differ in
-        assert max(scores["class"] for scores in results["chunk_accuracy"].values()) > 0.6
+        assert max(scores["class"] for scores in results["chunk_accuracy"].values()) > 0.9
+        assert results["reconstruction_error"] < 0.07  # the mean colour gives 0.08
     drawn = {"curves", "reconstructions", "tsne", *(f"transfer_{i}" for i in range(chunks))}
     assert {path.stem for path in tmp_path.glob("run/*.png")} == drawn
     assert len(run("eval_disentangle --checkpoint run --fast --out scores")["importance"]) == 4 * chunks

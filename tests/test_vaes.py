@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import log, refused, run
+from helpers import log, pasted, refused, run
+from torch import nn
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.testing import assert_close
 
@@ -91,10 +92,52 @@ def test_a_duplicated_batch_gives_the_same_loss(name):
     assert_close(step(name, *(torch.cat([part, part]) for part in once))[2]["loss"], step(name, *once)[2]["loss"])
 
 
+def pasted_loss(block, name, logits, x, mean, log_variance, z, discriminator):
+    r, kl = block.reconstruction_loss(logits, x).mean(), block.kl_per_dimension(mean, log_variance).sum()
+    if name == "tc":
+        return block.tc_loss(r, *block.kl_terms(z, mean, log_variance, torch.arange(len(z)), 100_000), 1.0, 2.0)
+    if name == "factor":
+        order = torch.rand(z.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
+        tc, discriminator_loss = block.adversarial_terms(discriminator, z, order)
+        return block.factor_loss(r, kl, tc, 1.0, 2.0) + discriminator_loss
+    if name == "anneal":
+        return block.anneal_loss(r, kl, 1.0, 3.0, 2.0)
+    return block.beta_loss(r, kl, 1.0, 2.0 if name == "beta" else 1.0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+def test_the_pasted_block_trains_under_autocast(name, precision):
+    """Images are black or white, so a code that says nothing leaves each pixel 0.5 off."""
+    block, encoder, decoder, discriminator = pasted("vaes"), nn.Linear(48, 4), nn.Linear(2, 48), nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(nn.ModuleList([encoder, decoder, discriminator]).parameters(), 0.03)
+    x = (torch.arange(32.0) % 2).view(32, 1, 1, 1).expand(32, 3, 4, 4)
+    for _ in range(60):
+        with torch.autocast("cpu", precision):
+            mean, log_variance = encoder(x.flatten(1) - 0.5).chunk(2, 1)
+            z = block.sample(mean, log_variance, torch.randn(32, 2))
+            loss = pasted_loss(block, name, decoder(z).view_as(x), x, mean, log_variance, z, discriminator)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert (decoder(mean.float()).sigmoid().view_as(x) - x).abs().mean() < 0.15
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+def test_the_pasted_losses_take_16_bit_tensors(name, precision):
+    """The posteriors are so narrow, and the data set so large, that fp16 would overflow."""
+    block, discriminator, mean = pasted("vaes"), nn.Linear(3, 2), torch.randn(8, 3)
+    inputs = torch.randn(8, 3, 4, 4), torch.rand(8, 3, 4, 4), mean, torch.full((8, 3), -12.0), mean
+    inputs = [value.to(precision) for value in inputs]
+    expected = pasted_loss(block, name, *(value.float() for value in inputs), discriminator)
+    assert_close(pasted_loss(block, name, *inputs, discriminator.to(precision)), expected, rtol=1e-3, atol=0)
+
+
 def test_annealing_completes_and_the_pictures_are_drawn(tiny, tmp_path):
     start = "vaes --model anneal --epochs 4 --batch-size 8 --dataset", tiny
     assert len(run(*start, "--out run")["kl_per_dimension"]) == 10
     ramps = [row["ramp"] for row in log("run")]
-    assert ramps[0] < ramps[1] < ramps[2] == ramps[3] == 1
+    assert ramps == pytest.approx([1 / 3, 5 / 6, 1, 1], abs=0.01)  # each epoch's mean; it takes half of the run
     assert {p.stem for p in tmp_path.glob("run/*.png")} == {"curves", "reconstructions", "samples", "traversals"}
     assert "never ends" in refused(*start, "--anneal-steps 1000")
