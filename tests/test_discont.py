@@ -21,8 +21,9 @@ def small(flags=""):
     return args, discont.DisCont(args)
 
 
-def test_the_networks_of_table_2_and_the_settings_of_table_3():
-    args = discont.parse_args(["--dataset", "sprites"])
+@pytest.mark.parametrize("dataset", ["sprites", "shapes3d_full"])
+def test_the_networks_of_table_2_and_the_settings_of_table_3(dataset):
+    args = discont.parse_args(["--dataset", dataset])
     assert (args.batch_size, args.lr, args.epochs, args.chunk_dim, len(args.chunks)) == (64, 1e-4, 250, 32, 2)
     with torch.device("meta"):
         model = discont.DisCont(args)

@@ -1,17 +1,23 @@
 """MIX, the mixing autoencoder."""
 
+import shutil
+
 import pytest
+import release
 import torch
 import torch.nn.functional as F
-from helpers import pasted
+from helpers import log, pasted, refused, run
 from torch import nn
 from torch.testing import assert_close
 
 import mix
 
 
-def test_mix_matches_its_formula_and_each_player_gets_its_own_gradient():
-    args = mix.parse_args("--width 2 --num-chunks 3 --chunk-dim 4".split())
+@pytest.mark.parametrize("flags, weight", [("", 0.05), ("--lambda-adversarial 0.3", 0.3), (None, 1.0)])
+def test_mix_matches_its_formula_and_each_player_gets_its_own_gradient(flags, weight):
+    args = mix.parse_args(f"--width 2 --num-chunks 3 --chunk-dim 4 {flags or ''}".split())
+    if flags is None:  # the `args` of a program that is older than the flag
+        del args.lambda_adversarial
     model, x1 = mix.Mix(args).double(), torch.rand(4, 3, 64, 64).double()
     torch.manual_seed(1)
     total, _ = mix.step_loss(model, x1, 4, args)
@@ -21,13 +27,44 @@ def test_mix_matches_its_formula_and_each_player_gets_its_own_gradient():
     x3 = model.decode(each * f1 + (1 - each) * f2)
     x4 = model.decode(each * model.encode(x3) + (1 - each) * f1)
     real, fake = model.discriminator(x1).sigmoid(), model.discriminator(x3).sigmoid()
-    loss = 10 * F.mse_loss(2 * x4 - 1, 2 * x1 - 1) + 10 * F.mse_loss(model.decoder(f1), 2 * x1 - 1) - fake.log().mean()
+    loss = 10 * F.mse_loss(2 * x4 - 1, 2 * x1 - 1) + 10 * F.mse_loss(model.decoder(f1), 2 * x1 - 1)
+    loss = loss - weight * fake.log().mean()
     loss = loss + F.binary_cross_entropy(model.classifier(torch.cat([x1, x2, x3], 1)).sigmoid(), m)
     judged = -(real.log() + (1 - fake).log()).mean()
     assert_close(total, loss + judged)
     for name, child in model.named_children():
         weights, own = list(child.parameters()), judged if name == "discriminator" else loss
         assert_close(*(torch.autograd.grad(value, weights, retain_graph=True) for value in (total, own)))
+
+
+def test_the_weights_start_as_the_authors_do():
+    model = mix.Mix(mix.parse_args("--width 16".split()))
+    deviations = {
+        model.encoder.net[0]: 0.0088,  # 0.01, cut off at two deviations
+        model.discriminator[0][0]: 0.0088,
+        model.decoder[1]: 0.02,
+        model.decoder[-2]: 0.02,
+        model.discriminator[-1]: 0.02,
+        model.classifier[0][0]: (2 / (64 * (9 + 24))) ** 0.5,  # Glorot's
+    }
+    for layer, deviation in deviations.items():
+        assert layer.weight.std().item() == pytest.approx(deviation, rel=0.1)
+
+
+def test_a_format_1_run_resumes_with_the_weight_it_was_trained_with(no_pictures):
+    release.write_data()
+    shutil.copytree(release.STORED / "mix", "run")
+    assert "--lambda-adversarial" in refused(release.RUNS["mix"], "--out run --resume --lambda-adversarial 0.05")
+    for epochs in (2, 3):  # the second time, the checkpoint has today's format
+        run(release.RUNS["mix"], "--out run --resume --epochs", epochs)
+        row = log("run")[-1]
+        terms = 10 * row["cycle"] + 10 * row["reconstruction"] + row["adversarial"] + row["classifier"]
+        assert row["epoch"] == epochs and row["loss"] == pytest.approx(terms, rel=1e-4)
+
+
+def test_the_whole_of_shapes3d_has_the_settings_of_table_4():
+    args = mix.parse_args(["--dataset", "shapes3d_full"])
+    assert (args.num_chunks, args.chunk_dim, args.lr, args.epochs) == (8, 64, 5e-5, 200)
 
 
 def linear_networks():

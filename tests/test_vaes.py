@@ -1,16 +1,18 @@
 """The five VAE losses, and the faults that other ports have."""
 
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import log, pasted, refused, run
+from helpers import ROOT, log, pasted, refused, run
 from torch import nn
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.testing import assert_close
 
 import vaes
+from benchmarks import total_correlation
 
 MODELS = ("vae", "beta", "anneal", "tc", "factor")
 
@@ -54,7 +56,7 @@ def test_each_loss_matches_its_formula(name):
     assert_close(logged["kl_per_dimension"].sum(), kl)
 
 
-def test_total_correlation_is_zero_on_independent_latents_and_right_on_dependent_ones():
+def test_total_correlation_is_right_on_wide_posteriors():
     def estimate(mean, variance):
         z = mean + variance**0.5 * torch.randn_like(mean)
         return vaes.kl_terms(z, mean, torch.full_like(mean, math.log(variance)), torch.arange(len(z)), 50_000)[1]
@@ -65,6 +67,14 @@ def test_total_correlation_is_zero_on_independent_latents_and_right_on_dependent
     assert estimate(torch.randn(1000, 1).repeat(1, 2), 0.25) == pytest.approx(
         -math.log(1 - correlation**2) / 2, abs=0.08
     )
+
+
+def test_total_correlation_reads_too_low_on_independent_codes_as_the_docs_say():
+    page = (ROOT / "docs" / "vaes.md").read_text(encoding="utf-8")
+    stated = re.search(r"^\| 0\.5 \| (\S+) \| (\S+) \|", page, re.MULTILINE).groups()
+    small, large = (total_correlation.reading(0.5, batch_size, codes=4096) for batch_size in (128, 512))
+    assert small < large < 0
+    assert [small, large] == pytest.approx([float(cell.replace("−", "-")) for cell in stated], abs=0.05)
 
 
 def test_the_discriminator_and_the_encoder_do_not_train_each_other():
