@@ -80,9 +80,9 @@ def main(argv: common.Argv = None) -> None:
 
     rows = {"image": x, "decoded": model.decode(codes)}
     for chunk in chunks if args.chunk is None else [args.chunk]:
-        rows[f"with the other's chunk {chunk}"] = swap(model, codes, chunk)
+        rows[f"chunk {chunk} swapped"] = swap(model, codes, chunk)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    with common.figure(args.out, 4, 1.1 * len(rows)) as canvas:
+    with common.figure(args.out, 4.8, 1.1 * len(rows)) as canvas:
         common.show_images(canvas.subplots(), torch.cat(list(rows.values())), columns=2, rows=list(rows))
     print(f"The picture is {args.out}")
 

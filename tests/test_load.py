@@ -100,13 +100,14 @@ def two_files(size):
     return torch.tensor(squares).permute(0, 3, 1, 2) / 255
 
 
-@pytest.mark.parametrize("name, chunks", [("vae", 10), ("discont", 3), ("mix", 2)])
-def test_the_example_swaps_a_chunk(name, chunks):
-    model = load(name)
+@pytest.mark.parametrize("name, chunks", [("factor", 10), ("discont", 3), ("mix", 2)])
+def test_the_example_swaps_a_chunk(name, chunks, tiny, no_pictures):
+    run(TRAINERS[name], "--dataset", tiny, "--epochs 2 --lr 3e-3 --batch-size 8 --out run")
+    model = importlib.import_module(TRAINERS[name].split()[0]).load("run")
     x = two_files(model.encoder.spec.image_size)
     with mock.patch("common.show_images", wraps=common.show_images) as show:
         for flags in (["--chunk", "1"], ["--out", "new/all.png"]):
-            importlib.import_module("examples.swap").main([str(STORED / name), "a.png", "b.png", *flags])
+            importlib.import_module("examples.swap").main(["run", "a.png", "b.png", *flags])
     one, every = (call.args[1] for call in show.call_args_list)
 
     a, b = codes = model.encode(x).chunks if isinstance(model, discont.DisCont) else model.encode(x)
