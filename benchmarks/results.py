@@ -140,17 +140,17 @@ def discont(lab: Lab) -> None:
         arms = {"DisCont + swap": f"discont {hue} --lambda-swap 1 --lr 2e-3", "DisCont": "discont --lr 2e-3"}
         arms |= {"DisCont + hue": f"discont {hue} --lr 2e-3"} if name == "sprites" else {}
         base = f"{lab.dataset(name)} --preset {name} --width 16 --epochs {epochs}"
-        arms["MIX"] = "mix --lr 3e-4 --precision fp32"  # on a CPU, its GroupNorm is slower in bf16
-        if name == "sprites":  # there, the wider discriminator wins outright
-            arms["MIX, small"] = f"{arms['MIX']} --width 8 --epochs 10"
-        results = lab.run(seeded(arms, base, [0]))
-        for arm, (run,) in results.items():  # MIX has no colour chunk, so it gets the one that moves colour most
-            moves = [*run["transfer"].values()]
-            run |= max(moves, key=lambda scores: scores["colour_moved"]) if "MIX" in arm else moves[0]
+        commands = seeded(arms, base, [0])
+        if name == "sprites":  # on a CPU, MIX's GroupNorm is slower in bf16
+            commands |= seeded({"MIX": "mix --lr 3e-4 --batch-size 16 --epochs 5 --precision fp32"}, base, range(3))
+        results = lab.run(commands)
+        for arm, run in ((arm, run) for arm, runs in results.items() for run in runs):
+            moves = [*run["transfer"].values()]  # MIX has no colour chunk, so it gets the one that moves colour most
+            run |= max(moves, key=lambda scores: scores["colour_moved"]) if arm == "MIX" else moves[0]
             run["mean"] = np.mean([value for chunk, value in run["informativeness"].items() if chunk != "unspecified"])
             run["error"] = 100 * run["reconstruction_error"]
         columns = {"colour moved": "colour_moved", "outline kept": "outline_kept", "informativeness": "mean"}
-        show(f"Test: {base}; seed 0", results, columns | {"100 × reconstruction error": "error"})
+        show(f"Test: {base}", results, columns | {"100 × reconstruction error": "error"})
 
 
 def _encoders(lab: Lab, dataset: str, size: int) -> dict[str, str]:

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import release
 import torch
 from helpers import TRAINERS, checkpoint, patterned, refused, run, save_encoder
 from PIL import Image
@@ -130,3 +131,13 @@ def test_the_example_refuses_bad_input_and_overwrites_nothing():
     assert "already exists" in refused(*start, "b.png --out b.png")
     assert "no decoder" in refused("examples.swap", STORED / "simclr", "a.png b.png")
     assert Path("b.png").read_bytes() == before and not Path("swap.png").exists()
+
+
+@pytest.mark.parametrize("name", ["vae", "discont", "mix"])
+def test_an_autoencoder_starts_from_an_encoder_of_its_own_network(name, no_pictures):
+    release.write_data()
+    command = release.RUNS[name], "--epochs 1 --lr 1e-12 --seed 5 --init"
+    run(*command, STORED / name, "--out run")
+    started, stored = (dict(common.load_encoder(folder).named_parameters()) for folder in ("run", STORED / name))
+    torch.testing.assert_close(started, stored)
+    assert "--init holds a mlp encoder" in refused(*command, STORED / "simclr")
