@@ -114,7 +114,7 @@ def searches(lab: Lab) -> None:
     for run in (run for runs in results.values() for run in runs):
         (found,) = run["partitions"]
         run |= {"colour": found["agreement"]["colour"], "larger": max(found["share"], 1 - found["share"])}
-    show(f"Validation: {DIGITS}; 3 seeds", results, {"colour agreement": "colour", "larger subset": "larger"} | PROBES)
+    show(f"Validation: {DIGITS}; 3 seeds", results, {"colour agreement": "colour", "larger subset": "larger"})
 
 
 def large_batch(lab: Lab) -> None:
