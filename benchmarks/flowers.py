@@ -1,0 +1,107 @@
+"""Pretrained encoders on a few hundred photos. FOLDER has train/ and test/, each with a folder per class.
+
+  python -m benchmarks.flowers FOLDER                 all studies
+  python -m benchmarks.flowers FOLDER splits init     some of them
+
+It needs the `transformers` extra, and downloads three models. Finished runs are kept in --out.
+"""
+
+import argparse
+import csv
+import io
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+import common
+from benchmarks.lab import Lab, Result, seeded, show
+
+RESNET = "hf:timm/resnet18.a1_in1k"
+DINO = "hf:facebook/dinov2-small"
+PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
+
+
+def data_args(*flags: str) -> common.Args:
+    parser = common.Parser("flowers", None)
+    parser.add_data_flags()
+    return parser.parse(flags)
+
+
+def probe_frozen(lab: Lab, source: str, size: int) -> Result:
+    """The probes that end a training run, on an encoder that is not trained any further."""
+    args = data_args("--dataset", lab.args.folder, "--image-size", str(size), "--precision", lab.args.precision)
+    with redirect_stdout(io.StringIO()):
+        encoder = common.open_checkpoint(source, args)
+        encoder.spec.image_size = size
+        return common.probe(encoder, common.load_data(args), args)
+
+
+def tint(photo: Image.Image) -> Image.Image:
+    """A warm cast, as another camera or lamp would give."""
+    return Image.blend(photo, Image.new("RGB", photo.size, (255, 160, 60)), 0.25)
+
+
+def watermark(photo: Image.Image) -> Image.Image:
+    """Half-transparent white letters across the middle."""
+    marked = photo.copy()
+    middle = photo.width / 2, photo.height / 2
+    ImageDraw.Draw(marked).text(middle, "SAMPLE", "white", anchor="mm", font_size=min(photo.size) / 5, stroke_width=1)
+    return Image.blend(photo, marked, 0.6)
+
+
+def plant(source: Path, target: Path, artefact: Callable[[Image.Image], Image.Image], share: float) -> None:
+    """Copy the photos, with the artefact on a random share of them, and list which in labels.csv."""
+    paths = [Path(path) for path in common.find_images(source)]
+    chosen = np.random.default_rng(0).permutation(len(paths)) < share * len(paths)
+    rows = [["file", "class", "planted"]]
+    for path, planted in zip(paths, chosen, strict=True):
+        name = path.relative_to(source).with_suffix(".png")  # without loss, so that compression tells nothing
+        photo = common.open_image(str(path))
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (artefact(photo) if planted else photo).save(target / name, compress_level=1)
+        rows.append([name.as_posix(), path.parent.name, "yes" if planted else "no"])
+    with open(target / "labels.csv", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+def init(lab: Lab) -> None:
+    """Each arm's rate is chosen by linear accuracy on validation images, and then tested on fresh seeds."""
+    base = f"{lab.dataset('folder')} --image-size 96 --epochs 5 --batch-size 64"
+    arms = {
+        "IP-IRM from a random start": "simclr_ipirm --arch resnet18",
+        "IP-IRM with --init": f"simclr_ipirm --init {RESNET}",
+        "Supervised with --init": f"supervised --init {RESNET}",
+    }
+    chosen = {}
+    for name, command in arms.items():
+        rates = {f"{name}, --lr {lr}": f"{command} --lr {lr}" for lr in ("1e-4", "1e-3")}
+        tried = lab.run(seeded(rates, f"{base} --validation", [0]))
+        show(f"Validation: {base}; seed 0", tried, PROBES)
+        scores = {arm: result["linear_top1"] for arm, (result,) in tried.items()}
+        best = max(scores, key=scores.__getitem__)
+        chosen[best] = rates[best]
+    show(f"Test: {base}; seeds 1 and 2", lab.run(seeded(chosen, base, [1, 2])), PROBES)
+
+
+STUDIES = {"init": init}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder")
+    parser.add_argument("studies", nargs="*", help=f"any of {', '.join(STUDIES)}")
+    parser.add_argument("--out", default="runs/flowers")
+    parser.add_argument("--precision", default="bf16", help="of the training runs and the probes' features")
+    parser.set_defaults(data_dir=common.default_data_dir())
+    args = parser.parse_args()
+    if unknown := set(args.studies) - set(STUDIES):
+        parser.error(f"there is no study {min(unknown)}")
+    for name in args.studies or STUDIES:
+        STUDIES[name](Lab(args))
+
+
+if __name__ == "__main__":
+    main()

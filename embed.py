@@ -1,0 +1,90 @@
+"""Write a frozen encoder's features of every image to embeddings.npz, with each image's file, split and label.
+
+Row i of each array describes the same image, and the rows run through train, val and test. Nothing is pickled.
+
+  features      N×D float32, of the unaugmented images
+  files         N paths, relative to --dataset; the images of an array are named by their row in it
+  splits        N of "train", "val" and "test"
+  labels        N positions in class_names, or −1 for an unlabelled image
+  class_names   a name for each class
+  factor_NAME   N values of each other known factor: text, or numbers if it is continuous; "" or NaN if unknown
+
+  python embed.py --checkpoint runs/photos --dataset photos/
+  python embed.py --checkpoint hf:facebook/dinov2-small --dataset photos/ --labels labels.csv
+  torchrun --nproc_per_node=4 embed.py --checkpoint runs/stl10 --dataset stl10
+"""
+
+import numpy as np
+
+import common
+from common import Args
+
+BLOCK = 16_384  # images whose features a rank holds at a time
+
+
+def encode(encoder: common.Encoder, data: common.Data, args: Args) -> np.ndarray:
+    """N×D features of all splits. The ranks share the work, and rank 0 alone keeps the result."""
+    total = sum(map(len, data.splits.values()))
+    features = np.empty((total if common.rank() == 0 else 0, encoder.dim), np.float32)
+    done = 0
+    with common.bar(None, "embedding", total=total, unit=" images") as progress:
+        for split in data.splits.values():
+            for start in range(0, len(split), BLOCK):
+                block = split.take(np.arange(start, min(start + BLOCK, len(split))))
+                rows = common.features(encoder, block, args, args.image_size, data.centre)
+                if common.rank() == 0:
+                    features[done : done + len(rows)] = rows.numpy()
+                done += len(rows)
+                progress.update(len(rows))
+    return features
+
+
+def describe(data: common.Data, args: Args) -> dict[str, np.ndarray]:
+    """The arrays that go beside the features."""
+    splits = data.splits.values()
+    parts = list(data.splits)
+    if args.validation and data.train.factors:  # the validation images then stand in the test set's place
+        parts = ["val" if part == "test" else part for part in parts]
+    files = np.concatenate([split.names() for split in splits])
+    factors = {name: np.concatenate([split.factors[name] for split in splits]) for name in data.train.factors}
+
+    arrays = {
+        "files": files,
+        "splits": np.repeat(parts, [len(split) for split in splits]),
+        "labels": factors.pop(data.label) if data.label else np.full(len(files), -1),
+        "class_names": np.array(data.classes, str),
+    }
+    for name, column in factors.items():
+        if name in data.values:
+            column = np.array([*data.values[name], ""])[column]  # an unknown value is −1, and so picks the ""
+        arrays[f"factor_{name}"] = column
+    return arrays
+
+
+def parse_args(argv: common.Argv = None) -> Args:
+    parser = common.Parser("embed", __doc__)
+    add = parser.add_argument_group("encoder").add_argument
+    add("--checkpoint", required=True, help="a run folder, a checkpoint file or hf:OWNER/NAME")
+    parser.add_weights_flags(add)
+    parser.add_data_flags(default=None, required=True)
+    parser.set_defaults(keep_unlabelled=True)
+    parser.set_defaults(cache_gb=0.1)  # each image is used once, so a large cache would only fill memory and disk
+    return parser.parse(argv)
+
+
+@common.command
+def main(argv: common.Argv = None) -> None:
+    args = parse_args(argv)
+    common.check_out(args, "embeddings.npz")
+    encoder = common.open_checkpoint(args.checkpoint, args)
+    data = common.load_data_for(args.checkpoint, args)
+    features = encode(encoder, data, args)
+    if common.rank() == 0:
+        path = common.claim_out(args) / "embeddings.npz"
+        with common.atomic(path) as file:
+            np.savez(file, allow_pickle=False, features=features, **describe(data, args))
+        common.say(f"{len(features):,} images × {encoder.dim} features are in {path}")
+
+
+if __name__ == "__main__":
+    main()
