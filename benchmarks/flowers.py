@@ -3,21 +3,25 @@
   python -m benchmarks.flowers FOLDER                 all studies
   python -m benchmarks.flowers FOLDER splits init     some of them
 
-It needs the `transformers` extra, and downloads three models. Finished runs are kept in --out.
+It needs the `transformers` extra, and downloads two models. Finished runs are kept in --out.
 """
 
 import argparse
 import csv
 import io
+import json
+import shutil
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 import common
 from benchmarks.lab import Lab, Result, seeded, show
+from examples import find_splits
 
 RESNET = "hf:timm/resnet18.a1_in1k"
 DINO = "hf:facebook/dinov2-small"
@@ -45,17 +49,27 @@ def tint(photo: Image.Image) -> Image.Image:
 
 
 def watermark(photo: Image.Image) -> Image.Image:
-    """Half-transparent white letters across the middle."""
+    """One half-transparent word across the middle."""
     marked = photo.copy()
     middle = photo.width / 2, photo.height / 2
     ImageDraw.Draw(marked).text(middle, "SAMPLE", "white", anchor="mm", font_size=min(photo.size) / 5, stroke_width=1)
     return Image.blend(photo, marked, 0.6)
 
 
-def plant(source: Path, target: Path, artefact: Callable[[Image.Image], Image.Image], share: float) -> None:
-    """Copy the photos, with the artefact on a random share of them, and list which in labels.csv."""
+def stock_watermark(photo: Image.Image) -> Image.Image:
+    """Rows of outlined letters all over, as on an agency's preview."""
+    marked = photo.copy()
+    text = "\n".join(["SAMPLE  SAMPLE  SAMPLE"] * 4)
+    side = min(photo.size)
+    style: dict[str, Any] = dict(font_size=side / 7, spacing=side / 10, stroke_width=1, stroke_fill="black")
+    ImageDraw.Draw(marked).text((photo.width / 2, photo.height / 2), text, "white", anchor="mm", **style)
+    return Image.blend(photo, marked, 0.8)
+
+
+def plant(source: Path, target: Path, artefact: Callable[[Image.Image], Image.Image]) -> None:
+    """Copy the photos, with the artefact on a random half of them, and list which in labels.csv."""
     paths = [Path(path) for path in common.find_images(source)]
-    chosen = np.random.default_rng(0).permutation(len(paths)) < share * len(paths)
+    chosen = np.random.default_rng(0).permutation(len(paths)) < len(paths) / 2
     rows = [["file", "class", "planted"]]
     for path, planted in zip(paths, chosen, strict=True):
         name = path.relative_to(source).with_suffix(".png")  # without loss, so that compression tells nothing
@@ -65,6 +79,37 @@ def plant(source: Path, target: Path, artefact: Callable[[Image.Image], Image.Im
         rows.append([name.as_posix(), path.parent.name, "yes" if planted else "no"])
     with open(target / "labels.csv", "w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(rows)
+
+
+def search(lab: Lab, name: str, folder: Path, *flags: str) -> Path:
+    """Run the example, unless that is done, and print a row of agreements for each known factor."""
+    out = Path(lab.args.out, f"splits-{name}")
+    if not (out / "results.json").exists():
+        shutil.rmtree(out, ignore_errors=True)  # what a stopped run left
+        with redirect_stdout(io.StringIO()):
+            shared = ["--image-size", "160", "--precision", lab.args.precision, "--out", str(out)]
+            find_splits.main([str(folder), *shared, *flags])
+    found = json.loads((out / "results.json").read_text())["partitions"]
+    for factor in found[0]["agreement"]:
+        cells = [f"{each['agreement'][factor]:.2f} ({each['chance'][factor]:.2f})" for each in found]
+        print(f"| {name} | {factor} | {' | '.join(cells)} |", flush=True)
+    return out
+
+
+def splits(lab: Lab) -> None:
+    print(f"\nAgreement (chance) of each partition\n\n| photos | factor | 1 | 2 | 3 | 4 |\n|{' --- |' * 6}")
+    photos = Path(lab.args.folder)
+    search(lab, "unchanged", photos)
+    for artefact in (stock_watermark, watermark, tint):
+        copy = Path(lab.args.out, artefact.__name__)
+        if not (copy / "labels.csv").exists():
+            plant(photos, copy, artefact)
+        search(lab, artefact.__name__, copy, "--labels", str(copy / "labels.csv"))
+
+
+def frozen(lab: Lab) -> None:
+    arms = {"ResNet-18 at 96 px": (RESNET, 96), "ResNet-18 at 224 px": (RESNET, 224), "DINOv2-small": (DINO, 224)}
+    show("Test: frozen encoders", {name: [probe_frozen(lab, *arm)] for name, arm in arms.items()}, PROBES)
 
 
 def init(lab: Lab) -> None:
@@ -86,7 +131,7 @@ def init(lab: Lab) -> None:
     show(f"Test: {base}; seeds 1 and 2", lab.run(seeded(chosen, base, [1, 2])), PROBES)
 
 
-STUDIES = {"init": init}
+STUDIES = {"splits": splits, "frozen": frozen, "init": init}
 
 
 def main() -> None:
