@@ -11,12 +11,13 @@ import csv
 import io
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw
 
 import common
@@ -96,15 +97,35 @@ def search(lab: Lab, name: str, folder: Path, *flags: str) -> Path:
     return out
 
 
+def draw_ends(path: Path, rows: Sequence[tuple[str, Path, Path, int]]) -> None:
+    """The five firmest photos of each side, and print their names. A row is (label, photos, results, partition)."""
+    with common.figure(path, 9, 0.3 + 0.85 * len(rows)) as canvas:
+        for side, axes in enumerate(canvas.subplots(1, 2)):
+            files = []
+            for _, photos, out, number in rows:
+                with open(out / "partitions.csv", encoding="utf-8", newline="") as file:
+                    members = [row for row in csv.DictReader(file) if row[f"partition_{number}"] == str(side)]
+                firmness = {row["file"]: float(row[f"firmness_{number}"]) for row in members}
+                files += [photos / name for name in sorted(firmness, key=firmness.__getitem__, reverse=True)[:5]]
+            pixels = torch.from_numpy(np.stack([common.read_image(str(file), 80) for file in files]))
+            labels = [] if side else [label for label, *_ in rows]
+            common.show_images(axes, common.to_float(pixels.permute(0, 3, 1, 2)), 5, f"subset {side}", labels)
+            print(f"\n{path}, subset {side}: {' '.join(file.stem for file in files)}")
+
+
 def splits(lab: Lab) -> None:
     print(f"\nAgreement (chance) of each partition\n\n| photos | factor | 1 | 2 | 3 | 4 |\n|{' --- |' * 6}")
     photos = Path(lab.args.folder)
-    search(lab, "unchanged", photos)
+    out = search(lab, "unchanged", photos)
+    rows = [(f"partition {number}", photos, out, number) for number in (1, 2)]
     for artefact in (stock_watermark, watermark, tint):
         copy = Path(lab.args.out, artefact.__name__)
         if not (copy / "labels.csv").exists():
             plant(photos, copy, artefact)
-        search(lab, artefact.__name__, copy, "--labels", str(copy / "labels.csv"))
+        out = search(lab, artefact.__name__, copy, "--labels", str(copy / "labels.csv"))
+        if artefact is stock_watermark:
+            rows.append(("marked copy,\npartition 1", copy, out, 1))
+    draw_ends(Path(lab.args.out, "find_splits.png"), rows)
 
 
 def frozen(lab: Lab) -> None:
