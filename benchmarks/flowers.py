@@ -8,6 +8,7 @@ It needs the `transformers` extra, and downloads two models. Finished runs are k
 
 import argparse
 import csv
+import importlib
 import io
 import json
 import shutil
@@ -22,7 +23,6 @@ from PIL import Image, ImageDraw
 
 import common
 from benchmarks.lab import Lab, Result, seeded, show
-from examples import find_splits
 
 RESNET = "hf:timm/resnet18.a1_in1k"
 DINO = "hf:facebook/dinov2-small"
@@ -89,7 +89,7 @@ def search(lab: Lab, name: str, folder: Path, *flags: str) -> Path:
         shutil.rmtree(out, ignore_errors=True)  # what a stopped run left
         with redirect_stdout(io.StringIO()):
             shared = ["--image-size", "160", "--precision", lab.args.precision, "--out", str(out)]
-            find_splits.main([str(folder), *shared, *flags])
+            importlib.import_module("examples.find_splits").main([str(folder), *shared, *flags])
     found = json.loads((out / "results.json").read_text())["partitions"]
     for factor in found[0]["agreement"]:
         cells = [f"{each['agreement'][factor]:.2f} ({each['chance'][factor]:.2f})" for each in found]
