@@ -1,0 +1,202 @@
+"""RandBits-MNIST: how much of the digit is learned when a few random bits already tell the images apart?
+
+Chen, Luo and Li, "Intriguing Properties of Contrastive Losses", NeurIPS 2021. Each image gets b more channels, each a
+constant 0 or 1 that no augmentation touches. The encoder, crops, optimiser and score are those of the authors' notebook
+randbits_mnist.ipynb. The losses and searches are the scripts' own, which take negatives from both views, where the
+notebook takes them from the other view alone.
+
+  python -m benchmarks.randbits            the tables and the plot, scored on test images
+  python -m benchmarks.randbits tuning     a smaller version, scored on validation images
+
+Finished runs are kept in --out, so a stopped benchmark goes on where it was.
+"""
+
+import argparse
+import json
+import time
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import common
+import kway_ipirm
+import simclr_ipirm
+from benchmarks.lab import cell
+from common import Args
+
+# ---- One run ---------------------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Setting:
+    method: str  # untrained, simclr, ipirm, random (groups) or kway
+    bits: int = 10
+    seed: int = 0
+    temperature: float = 0.05
+    lambda1: float = 0.2
+    subset_size: int = 20
+    group_size: int = 20
+    partition_every: int = 10  # the first search follows the first epoch
+    epochs: int = 10
+    small: bool = False  # a fifth of the images and of the batch, at 15 px, scored on validation images
+
+
+class Digits(NamedTuple):
+    images: Tensor  # N×1×H×W in [0, 1]
+    bits: Tensor  # N×b zeros and ones
+    labels: Tensor  # N
+
+
+def load_digits(setting: Setting, args: Args) -> tuple[Digits, Digits]:
+    """The training images and those to score on. The bits follow the seed, and are the same for every method."""
+    data = common.load_cmnist(argparse.Namespace(data_dir=args.data_dir, colour_bias=None, test_colour_bias=None))
+    assert data.val and data.test
+    generator = torch.Generator().manual_seed(setting.seed)
+
+    def digits(*splits: common.Split) -> Digits:
+        images = torch.cat([split.images().amax(1, keepdim=True) for split in splits]) / 255  # without their colour
+        if setting.small:
+            images = F.interpolate(images, (15, 15), mode="bilinear", antialias=True)
+        bits = torch.randint(2, (len(images), setting.bits), generator=generator).float()
+        return Digits(images, bits, torch.cat([torch.from_numpy(split.factors["digit"]) for split in splits]))
+
+    if setting.small:
+        return digits(data.train.sample(len(data.train) * 6 // 25)), digits(data.val)
+    return digits(data.train, data.val), digits(data.test)
+
+
+class Network(nn.Module):
+    def __init__(self, bits: int, side: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(1 + bits, 32, 3, 2, bias=False)
+        self.encoder = nn.Sequential(
+            nn.BatchNorm2d(32, eps=1e-3),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(32, 64, 3, 2, bias=False),
+            nn.BatchNorm2d(64, eps=1e-3),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(64, 64, 3, 2, bias=False),
+            nn.BatchNorm2d(64, eps=1e-3),
+            nn.ReLU(inplace=True),
+            nn.Flatten(),
+            nn.Linear(64 * ((side - 7) // 8) ** 2, 128, bias=False),
+            nn.BatchNorm1d(128, eps=1e-3),
+            nn.ReLU(inplace=True),
+        )
+        self.head = nn.Sequential(
+            nn.Linear(128, 256, bias=False),
+            nn.BatchNorm1d(256, eps=1e-3),
+            nn.ReLU(inplace=True),
+            nn.Linear(256, 64, bias=False),
+        )
+        for weight in self.weights():
+            nn.init.xavier_uniform_(weight)
+
+    def weights(self) -> list[Tensor]:
+        return [parameter for parameter in self.parameters() if parameter.dim() > 1]
+
+    def forward(self, images: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
+        """Features and projections. A constant channel through an unpadded convolution is only a bias."""
+        kernel = self.first.weight[:, :1].contiguous()  # 32×1×3×3
+        bias = bits @ self.first.weight[:, 1:].sum((2, 3)).T  # B×32
+        x = F.conv2d(images.to(memory_format=torch.channels_last), kernel, stride=2).add_(bias[:, :, None, None])
+        features = self.encoder(x)
+        return features.float(), self.head(features).float()
+
+
+def crop(images: Tensor) -> Tensor:
+    side = images.shape[-1]
+    boxes = common.crop_boxes(torch.rand(len(images), 22), side, side, min_area=0.5)
+    return common.resized_crop(images, boxes, side)
+
+
+def search(setting: Setting, z1: Tensor, z2: Tensor) -> Tensor:
+    """A subset number for each image."""
+    if setting.method == "ipirm":
+        risk = partial(simclr_ipirm.search_risks, penalty_temperature=0.5)
+        return simclr_ipirm.find_partition(z1, z2, temperature=setting.temperature, risk=risk)
+    if setting.method == "random":
+        return torch.randperm(len(z1)) // setting.subset_size
+    return kway_ipirm.find_subsets(z1, z2, setting.subset_size).subset
+
+
+def contrastive_loss(setting: Setting, z1: Tensor, z2: Tensor, subsets: Tensor) -> Tensor:
+    """The method's loss on one batch. subsets: B×P, for the partitions so far."""
+    if setting.method == "ipirm":
+        risk = partial(simclr_ipirm.subset_risks, temperature=setting.temperature, penalty_temperature=0.5)
+        return simclr_ipirm.ipirm_loss(z1, z2, subsets, risk, setting.lambda1)[0]
+    group_size = setting.group_size if subsets.shape[1] else None
+    return kway_ipirm.kway_loss(z1, z2, group_size, setting.temperature, setting.lambda1)[0]
+
+
+def train_and_score(setting: Setting, train: Digits, test: Digits, batch_size: int, args: Args) -> float:
+    """The accuracy of a linear layer that is trained alongside, on detached features."""
+    common.seed(setting.seed)
+    network = Network(setting.bits, train.images.shape[-1])
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    classifier = nn.Linear(128, 10)
+    nn.init.xavier_uniform_(classifier.weight)
+    nn.init.zeros_(classifier.bias)
+    network.requires_grad_(setting.method != "untrained")
+    optimizer = torch.optim.Adam([*network.parameters(), *classifier.parameters()], 1e-3, eps=1e-7, fused=True)
+    steps = setting.epochs * len(train.images) // batch_size
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+
+    def encode(images: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
+        with common.autocast(args):
+            return network(images, bits)
+
+    @torch.no_grad()
+    def project() -> Tensor:
+        batches = zip(train.images.split(200), train.bits.split(200), strict=True)
+        return torch.cat([encode(crop(images), bits)[1] for images, bits in batches])
+
+    subsets = torch.zeros(len(train.images), 0, dtype=torch.long)  # N×P
+    for epoch in range(setting.epochs):
+        if setting.method in ("ipirm", "random", "kway") and epoch >= 1 and (epoch - 1) % setting.partition_every == 0:
+            network.eval()
+            subsets = torch.cat([subsets, search(setting, project(), project())[:, None]], 1)
+
+        network.train()
+        if subsets.shape[1] and setting.method != "ipirm":
+            chosen = subsets[:, torch.randint(subsets.shape[1], ())]
+            order = kway_ipirm.grouped_order(chosen, batch_size, setting.group_size)
+        else:
+            order = torch.randperm(len(train.images))
+        for index in order.split(batch_size):
+            images, bits = train.images[index], train.bits[index]
+            features, z1 = encode(crop(images), bits)
+            loss = F.cross_entropy(classifier(features.detach()), train.labels[index])
+            if setting.method != "untrained":
+                _, z2 = encode(crop(images), bits)
+                loss = loss + 2 * contrastive_loss(setting, z1, z2, subsets[index])  # the notebook sums both directions
+                loss = loss + 1e-4 * sum(weight.square().sum() for weight in network.weights())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+
+    network.eval()
+    with torch.no_grad():
+        predictions = classifier(encode(test.images, test.bits)[0]).argmax(1)
+    return (predictions == test.labels).double().mean().item()
+
+
+def result(setting: Setting, args: Args) -> dict[str, Any]:
+    """A setting's accuracy and CPU seconds, from --out if it has been run."""
+    name = "-".join(f"{key}={value}" for key, value in asdict(setting).items())
+    path = Path(args.out) / f"{name}-{args.precision}.json"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        train, test = load_digits(setting, args)
+        start = time.process_time()
+        accuracy = train_and_score(setting, train, test, 200 if setting.small else 1000, args)
+        common.write_json(path, {"accuracy": accuracy, "seconds": time.process_time() - start})
+        print(f"{name}: {accuracy:.3f} in {time.process_time() - start:.0f} s", flush=True)
+    return json.loads(path.read_text())
