@@ -13,7 +13,9 @@ Finished runs are kept in --out, so a stopped benchmark goes on where it was.
 
 import argparse
 import json
+import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +31,8 @@ import kway_ipirm
 import simclr_ipirm
 from benchmarks.lab import cell
 from common import Args
+
+View = Callable[[Tensor], Tensor]
 
 # ---- One run ---------------------------------------------------------------------------------------------------------
 
@@ -47,24 +51,24 @@ class Setting:
     small: bool = False  # a fifth of the images and of the batch, at 15 px, scored on validation images
 
 
-class Digits(NamedTuple):
-    images: Tensor  # N×1×H×W in [0, 1]
+class Images(NamedTuple):
+    images: Tensor  # N×C×H×W
     bits: Tensor  # N×b zeros and ones
     labels: Tensor  # N
 
 
-def load_digits(setting: Setting, args: Args) -> tuple[Digits, Digits]:
+def load_digits(setting: Setting, args: Args) -> tuple[Images, Images]:
     """The training images and those to score on. The bits follow the seed, and are the same for every method."""
     data = common.load_cmnist(argparse.Namespace(data_dir=args.data_dir, colour_bias=None, test_colour_bias=None))
     assert data.val and data.test
     generator = torch.Generator().manual_seed(setting.seed)
 
-    def digits(*splits: common.Split) -> Digits:
+    def digits(*splits: common.Split) -> Images:
         images = torch.cat([split.images().amax(1, keepdim=True) for split in splits]) / 255  # without their colour
         if setting.small:
             images = F.interpolate(images, (15, 15), mode="bilinear", antialias=True)
         bits = torch.randint(2, (len(images), setting.bits), generator=generator).float()
-        return Digits(images, bits, torch.cat([torch.from_numpy(split.factors["digit"]) for split in splits]))
+        return Images(images, bits, torch.cat([torch.from_numpy(split.factors["digit"]) for split in splits]))
 
     if setting.small:
         return digits(data.train.sample(len(data.train) * 6 // 25)), digits(data.val)
@@ -72,9 +76,9 @@ def load_digits(setting: Setting, args: Args) -> tuple[Digits, Digits]:
 
 
 class Network(nn.Module):
-    def __init__(self, bits: int, side: int) -> None:
+    def __init__(self, channels: int, bits: int, side: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(1 + bits, 32, 3, 2, bias=False)
+        self.first = nn.Conv2d(channels + bits, 32, 3, 2, bias=False)
         self.encoder = nn.Sequential(
             nn.BatchNorm2d(32, eps=1e-3),
             nn.ReLU(inplace=True),
@@ -103,8 +107,9 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
         """Features and projections. A constant channel through an unpadded convolution is only a bias."""
-        kernel = self.first.weight[:, :1].contiguous()  # 32×1×3×3
-        bias = bits @ self.first.weight[:, 1:].sum((2, 3)).T  # B×32
+        channels = images.shape[1]
+        kernel = self.first.weight[:, :channels].contiguous()  # 32×C×3×3
+        bias = bits @ self.first.weight[:, channels:].sum((2, 3)).T  # B×32
         x = F.conv2d(images.to(memory_format=torch.channels_last), kernel, stride=2).add_(bias[:, :, None, None])
         features = self.encoder(x)
         return features.float(), self.head(features).float()
@@ -135,10 +140,15 @@ def contrastive_loss(setting: Setting, z1: Tensor, z2: Tensor, subsets: Tensor) 
     return kway_ipirm.kway_loss(z1, z2, group_size, setting.temperature, setting.lambda1)[0]
 
 
-def train_and_score(setting: Setting, train: Digits, test: Digits, batch_size: int, args: Args) -> float:
-    """The accuracy of a linear layer that is trained alongside, on detached features."""
+def train_and_score(setting: Setting, train: Images, test: Images, view: View, args: Args) -> dict[str, float]:
+    """Two accuracies, and the CPU seconds of training. `view` augments; `test` is as the encoder takes it.
+
+    `accuracy` is the notebook's: that of a linear layer which is trained alongside, on detached features. That layer is
+    far from converged, so `fitted` is that of logistic regression on the final features of 10,000 views.
+    """
+    start, batch_size = time.process_time(), 200 if setting.small else 1000
     common.seed(setting.seed)
-    network = Network(setting.bits, train.images.shape[-1])
+    network = Network(test.images.shape[1], setting.bits, test.images.shape[-1])
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     classifier = nn.Linear(128, 10)
     nn.init.xavier_uniform_(classifier.weight)
@@ -155,7 +165,7 @@ def train_and_score(setting: Setting, train: Digits, test: Digits, batch_size: i
     @torch.no_grad()
     def project() -> Tensor:
         batches = zip(train.images.split(200), train.bits.split(200), strict=True)
-        return torch.cat([encode(crop(images), bits)[1] for images, bits in batches])
+        return torch.cat([encode(view(images), bits)[1] for images, bits in batches])
 
     subsets = torch.zeros(len(train.images), 0, dtype=torch.long)  # N×P
     for epoch in range(setting.epochs):
@@ -171,10 +181,10 @@ def train_and_score(setting: Setting, train: Digits, test: Digits, batch_size: i
             order = torch.randperm(len(train.images))
         for index in order.split(batch_size):
             images, bits = train.images[index], train.bits[index]
-            features, z1 = encode(crop(images), bits)
+            features, z1 = encode(view(images), bits)
             loss = F.cross_entropy(classifier(features.detach()), train.labels[index])
             if setting.method != "untrained":
-                _, z2 = encode(crop(images), bits)
+                _, z2 = encode(view(images), bits)
                 loss = loss + 2 * contrastive_loss(setting, z1, z2, subsets[index])  # the notebook sums both directions
                 loss = loss + 1e-4 * sum(weight.square().sum() for weight in network.weights())
             optimizer.zero_grad()
@@ -182,21 +192,31 @@ def train_and_score(setting: Setting, train: Digits, test: Digits, batch_size: i
             optimizer.step()
             schedule.step()
 
+    seconds = time.process_time() - start
     network.eval()
     with torch.no_grad():
-        predictions = classifier(encode(test.images, test.bits)[0]).argmax(1)
-    return (predictions == test.labels).double().mean().item()
+        features = encode(test.images, test.bits)[0]
+        some = torch.randperm(len(train.images))[:10_000]
+        known = encode(view(train.images[some]), train.bits[some])[0]
+        scores = {
+            "accuracy": classifier(features),
+            "fitted": common.linear_scores(known, train.labels[some], features, 10),
+        }
+    accuracies = {name: (score.argmax(1) == test.labels).double().mean().item() for name, score in scores.items()}
+    return accuracies | {"seconds": seconds}
 
 
-def result(setting: Setting, args: Args) -> dict[str, Any]:
-    """A setting's accuracy and CPU seconds, from --out if it has been run."""
+def kept(setting: Setting, folder: Path, run: Callable[[], dict[str, float]]) -> dict[str, float]:
+    """What `run` gives, or gave earlier for this setting."""
     name = "-".join(f"{key}={value}" for key, value in asdict(setting).items())
-    path = Path(args.out) / f"{name}-{args.precision}.json"
+    path = folder / f"{name}.json"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        train, test = load_digits(setting, args)
-        start = time.process_time()
-        accuracy = train_and_score(setting, train, test, 200 if setting.small else 1000, args)
-        common.write_json(path, {"accuracy": accuracy, "seconds": time.process_time() - start})
-        print(f"{name}: {accuracy:.3f} in {time.process_time() - start:.0f} s", flush=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        print(f"running {name}", file=sys.stderr, flush=True)
+        common.write_json(path, run())
     return json.loads(path.read_text())
+
+
+def result(setting: Setting, args: Args) -> dict[str, float]:
+    folder = Path(args.out) / args.precision
+    return kept(setting, folder, lambda: train_and_score(setting, *load_digits(setting, args), crop, args))

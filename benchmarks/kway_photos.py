@@ -1,0 +1,49 @@
+"""K-way IP-IRM against a tuned SimCLR on CIFAR-10, as it is and with a planted shortcut.
+
+The shortcut is that of benchmarks.randbits, whose small version this is with photos for digits: 12,000 training images,
+SimCLR's colour augmentation, and views of 15 px. Each method's τ is chosen on validation images, for each column.
+
+  python -m benchmarks.kway_photos
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import common
+from benchmarks import randbits
+from benchmarks.lab import cell
+from benchmarks.randbits import Images, Setting
+from common import Args
+
+SIDE = 15
+COLUMNS = {"as it is": 0, "with 8 random bits": 8}
+TEMPERATURES = {0: (0.1, 0.2, 0.5), 8: (0.02, 0.05, 0.1)}  # by bits
+
+
+def load_photos(setting: Setting, validation: bool, args: Args) -> tuple[Images, Images]:
+    """uint8 training images, and the images to score on as the encoder takes them."""
+    parser = common.Parser("kway_photos", None)
+    parser.add_data_flags()
+    flags = ["--dataset", args.dataset, "--data-dir", args.data_dir, "--limit", "12000"]
+    data = common.load_data(parser.parse([*flags, "--validation"] if validation else flags))
+    assert data.test and data.label
+    generator = torch.Generator().manual_seed(setting.seed)
+
+    def with_bits(split: common.Split, label: str) -> Images:
+        bits = torch.randint(2, (len(split), setting.bits), generator=generator).float()
+        return Images(split.images(), bits, torch.tensor(split.factors[label]))
+
+    train, test = with_bits(data.train, data.label), with_bits(data.test, data.label)
+    return train, test._replace(images=common.plain_view(test.images, SIDE))
+
+
+def result(setting: Setting, validation: bool, args: Args) -> dict[str, float]:
+    def run() -> dict[str, float]:
+        view = common.Augment(SIDE, crop_area=0.2)
+        return randbits.train_and_score(setting, *load_photos(setting, validation, args), view, args)
+
+    folder = Path(args.out) / f"{Path(args.dataset).name}-{args.precision}-{'validation' if validation else 'test'}"
+    return randbits.kept(setting, folder, run)
