@@ -128,7 +128,7 @@ def search(setting: Setting, z1: Tensor, z2: Tensor) -> Tensor:
         return simclr_ipirm.find_partition(z1, z2, temperature=setting.temperature, risk=risk)
     if setting.method == "random":
         return torch.randperm(len(z1)) // setting.subset_size
-    return kway_ipirm.find_subsets(z1, z2, setting.subset_size).subset
+    return kway_ipirm.find_subsets(kway_ipirm.mean_view(z1, z2), setting.subset_size).subset
 
 
 def contrastive_loss(setting: Setting, z1: Tensor, z2: Tensor, subsets: Tensor) -> Tensor:

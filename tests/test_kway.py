@@ -88,7 +88,7 @@ def test_groups_and_their_order_change_every_epoch():
 @pytest.mark.parametrize("branch_size", [8192, 300])
 def test_the_search_finds_planted_clusters(branch_size):
     z1, z2, cluster = planted(40, 30)
-    subset, cosine = kway_ipirm.find_subsets(z1, z2, 10, branch_size=branch_size)
+    subset, cosine = kway_ipirm.find_subsets(kway_ipirm.mean_view(z1, z2), 10, branch_size=branch_size)
     assert share_of_pairs(subset, cluster) > 0.95
     assert 100 < len(subset.unique()) == subset.max() + 1 <= 120
     z = F.normalize(F.normalize(z1) + F.normalize(z2))
@@ -99,17 +99,17 @@ def test_the_search_finds_planted_clusters(branch_size):
 
 def test_k_means_tightens_the_leaves_and_stays_within_branches():
     z1, z2, _ = planted(40, 30)
-    leaves = kway_ipirm.find_subsets(z1, z2, 10, steps=0)
+    leaves = kway_ipirm.find_subsets(kway_ipirm.mean_view(z1, z2), 10, steps=0)
     assert leaves.subset.bincount().tolist() == [10] * 120
     with mock.patch.object(kway_ipirm, "_k_means", wraps=kway_ipirm._k_means) as k_means:
-        refined = kway_ipirm.find_subsets(z1, z2, 10, branch_size=500)
+        refined = kway_ipirm.find_subsets(kway_ipirm.mean_view(z1, z2), 10, branch_size=500)
     assert [len(call.args[0]) for call in k_means.call_args_list] == [400] * 3
-    assert refined.cosine.mean() > leaves.cosine.mean() + 0.02
+    assert 1 - refined.cosine.mean() < (1 - leaves.cosine.mean()) / 4
 
 
 @pytest.mark.parametrize("z", [torch.randn(2, 4), torch.randn(7, 4), torch.ones(50, 4), torch.zeros(50, 4)])
 def test_a_few_images_or_a_collapsed_encoder_can_be_searched(z):
-    subset, cosine = kway_ipirm.find_subsets(z, z, 5)
+    subset, cosine = kway_ipirm.find_subsets(F.normalize(z), 5)
     assert len(subset) == len(z) and len(subset.unique()) == subset.max() + 1 and cosine.isfinite().all()
 
 
@@ -125,9 +125,11 @@ def test_a_few_images_or_a_collapsed_encoder_can_be_searched(z):
 )
 def test_the_pasted_block_gives_the_same_in_every_mode(dtype, context):
     block, z = pasted("kway_ipirm"), torch.stack(planted(6, 10)[:2]).to(dtype)
-    expected = kway_ipirm.kway_loss(*z.float(), 5, 0.05, 0.5), tuple(kway_ipirm.find_subsets(*z.float(), 5))
+    loss = kway_ipirm.kway_loss(*z.float(), 5, 0.05, 0.5)
+    partition = kway_ipirm.find_subsets(kway_ipirm.mean_view(*z.float()), 5)
     with context():
-        assert_close((block.kway_loss(*z.clone(), 5, 0.05, 0.5), tuple(block.find_subsets(*z, 5))), expected)
+        assert_close(block.kway_loss(*z.clone(), 5, 0.05, 0.5), loss)
+        assert_close(tuple(block.find_subsets(block.mean_view(*z), 5)), tuple(partition))
 
 
 def test_a_run_keeps_and_draws_its_partitions_and_takes_its_batches_from_them():
@@ -140,6 +142,8 @@ def test_a_run_keeps_and_draws_its_partitions_and_takes_its_batches_from_them():
     assert state["subsets"].shape == state["cosines"].shape == (60, 2)
     assert [report["epoch"] for report in results["partitions"]] == [1, 4]
     assert [row["penalty"] > 0 for row in log("run")] == [False] + [True] * 5
+    table = np.loadtxt("run/partitions.csv", delimiter=",", skiprows=1)
+    assert np.allclose(table[:, 1:], torch.cat([state["subsets"], state["cosines"]], 1), atol=1e-3)
     assert Image.open("run/partition_02.png").width > 500
 
     label = torch.from_numpy(load("data.npz").train.factors["class"])
