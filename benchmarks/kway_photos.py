@@ -6,7 +6,6 @@ SimCLR's colour augmentation, and views of 15 px. Each method's τ is chosen on 
   python -m benchmarks.kway_photos
 """
 
-import argparse
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,3 +46,33 @@ def result(setting: Setting, validation: bool, args: Args) -> dict[str, float]:
 
     folder = Path(args.out) / f"{Path(args.dataset).name}-{args.precision}-{'validation' if validation else 'test'}"
     return randbits.kept(setting, folder, run)
+
+
+def tuned(setting: Setting, args: Args) -> Setting:
+    """`setting` with the τ that does best on validation images."""
+    tried = [replace(setting, temperature=tau) for tau in TEMPERATURES[setting.bits]]
+    scores = [result(candidate, True, args)["fitted"] for candidate in tried]
+    found = ", ".join(f"{score:.3f} at τ = {c.temperature}" for c, score in zip(tried, scores, strict=True))
+    print(f"validation, {setting.method} with {setting.bits} bits: {found}", flush=True)
+    return tried[scores.index(max(scores))]
+
+
+def main(argv: common.Argv = None) -> None:
+    parser = randbits.make_parser(__doc__, "runs/kway_photos")
+    parser.add_argument("--dataset", default="cifar10", help="or a folder of ten classes")
+    args = parser.parse_args(argv)
+    rows = {"untrained encoder": Setting("untrained"), "SimCLR": Setting("simclr"), "k-way IP-IRM": randbits.KWAY}
+    lines = []
+    for name, method in rows.items():
+        cells = []
+        for bits in COLUMNS.values():
+            setting = replace(method, bits=bits, small=True)
+            setting = setting if setting.method == "untrained" else tuned(setting, args)
+            runs = [result(replace(setting, seed=seed), False, args) for seed in range(args.seeds)]
+            cells += [cell([run[score] for run in runs]) for score in ("accuracy", "fitted")]
+        lines.append([name, *cells])
+    randbits.show([f"{column}: {score}" for column in COLUMNS for score in ("alongside", "fitted")], lines)
+
+
+if __name__ == "__main__":
+    main()
