@@ -220,3 +220,16 @@ def kept(setting: Setting, folder: Path, run: Callable[[], dict[str, float]]) ->
 def result(setting: Setting, args: Args) -> dict[str, float]:
     folder = Path(args.out) / args.precision
     return kept(setting, folder, lambda: train_and_score(setting, *load_digits(setting, args), crop, args))
+
+
+# ---- The tables and the plot -----------------------------------------------------------------------------------------
+
+BITS = (0, 5, 10, 15, 20)
+PUBLISHED = (0.900, 0.706, 0.330, 0.143, 0.103)  # the notebook's SimCLR, at the best of τ = 0.05, 0.1 and 0.2
+SIMCLR_TEMPERATURES = {0: (0.05,), 5: (0.02,), 10: (0.02, 0.05), 15: (0.02,), 20: (0.02,)}  # by bits
+KWAY = Setting("kway", lambda1=0.5, subset_size=10, group_size=10)
+STRONG = Setting("kway", lambda1=10.0)
+REQUIRED = {0: -0.02, 10: 0.20, 15: 0.10}  # bits: KWAY's least lead over SimCLR
+AIMS = {10: 0.80, 20: 0.50}  # bits: accuracy
+
+Runs = list[dict[str, float]]
