@@ -6,16 +6,17 @@ randbits_mnist.ipynb. The losses and searches are the scripts' own, which take n
 notebook takes them from the other view alone.
 
   python -m benchmarks.randbits            the tables and the plot, scored on test images
-  python -m benchmarks.randbits tuning     a smaller version, scored on validation images
+  python -m benchmarks.randbits small      a smaller version for tuning, scored on validation images
 
 Finished runs are kept in --out, so a stopped benchmark goes on where it was.
 """
 
 import argparse
 import json
+import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,8 @@ from benchmarks.lab import cell
 from common import Args
 
 View = Callable[[Tensor], Tensor]
+Result = dict[str, float]
+Runs = list[Result]  # one for each seed
 
 # ---- One run ---------------------------------------------------------------------------------------------------------
 
@@ -140,7 +143,7 @@ def contrastive_loss(setting: Setting, z1: Tensor, z2: Tensor, subsets: Tensor) 
     return kway_ipirm.kway_loss(z1, z2, group_size, setting.temperature, setting.lambda1)[0]
 
 
-def train_and_score(setting: Setting, train: Images, test: Images, view: View, args: Args) -> dict[str, float]:
+def train_and_score(setting: Setting, train: Images, test: Images, view: View, args: Args) -> Result:
     """Two accuracies, and the CPU seconds of training. `view` augments; `test` is as the encoder takes it.
 
     `accuracy` is the notebook's: that of a linear layer which is trained alongside, on detached features. That layer is
@@ -206,20 +209,28 @@ def train_and_score(setting: Setting, train: Images, test: Images, view: View, a
     return accuracies | {"seconds": seconds}
 
 
-def kept(setting: Setting, folder: Path, run: Callable[[], dict[str, float]]) -> dict[str, float]:
-    """What `run` gives, or gave earlier for this setting."""
+def kept(setting: Setting, folder: Path, run: Callable[[], Result], args: Args) -> Runs:
+    """What `run` gives, or gave earlier for this setting. Empty if it has not been run and --finished is set."""
     name = "-".join(f"{key}={value}" for key, value in asdict(setting).items())
     path = folder / f"{name}.json"
     if not path.exists():
+        if args.finished:
+            return []
         folder.mkdir(parents=True, exist_ok=True)
         print(f"running {name}", file=sys.stderr, flush=True)
         common.write_json(path, run())
-    return json.loads(path.read_text())
+    return [json.loads(path.read_text())]
 
 
-def result(setting: Setting, args: Args) -> dict[str, float]:
-    folder = Path(args.out) / args.precision
-    return kept(setting, folder, lambda: train_and_score(setting, *load_digits(setting, args), crop, args))
+def results(setting: Setting, args: Args, seeds: int = 1) -> Runs:
+    def run(seeded: Setting) -> Result:
+        return train_and_score(seeded, *load_digits(seeded, args), crop, args)
+
+    runs = []
+    for seed in range(seeds):
+        seeded = replace(setting, seed=seed)
+        runs += kept(seeded, Path(args.out) / args.precision, partial(run, seeded), args)
+    return runs
 
 
 # ---- The tables and the plot -----------------------------------------------------------------------------------------
@@ -230,6 +241,138 @@ SIMCLR_TEMPERATURES = {0: (0.05,), 5: (0.02,), 10: (0.02, 0.05), 15: (0.02,), 20
 KWAY = Setting("kway", lambda1=0.5, subset_size=10, group_size=10)
 STRONG = Setting("kway", lambda1=10.0)
 REQUIRED = {0: -0.02, 10: 0.20, 15: 0.10}  # bits: KWAY's least lead over SimCLR
+LONGER = 12  # the epochs that give SimCLR at least KWAY's time, unless the timings ask for more
 AIMS = {10: 0.80, 20: 0.50}  # bits: accuracy
 
-Runs = list[dict[str, float]]
+
+def mean(runs: Runs, score: str = "accuracy") -> float:
+    return float(np.mean([run[score] for run in runs])) if runs else math.nan
+
+
+def summary(runs: Runs, score: str = "accuracy") -> str:
+    """The mean, with the standard deviation if there are several seeds."""
+    return cell([run[score] for run in runs]) if runs else "not run"
+
+
+def show(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n| | {' | '.join(columns)} |\n|{' --- |' * (1 + len(columns))}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def best_simclr(bits: int, args: Args) -> Setting:
+    """Where several τ are run, SimCLR gets the one that does best on the test images, which can only flatter it."""
+    tried = [Setting("simclr", bits, temperature=tau) for tau in SIMCLR_TEMPERATURES[bits]]
+    return max(tried, key=lambda setting: np.nan_to_num(mean(results(setting, args))))
+
+
+def against_bits(args: Args) -> None:
+    """Every number of bits. Only 10 has more than one seed."""
+    rows = {
+        "SimCLR, tuned": [best_simclr(bits, args) for bits in BITS],
+        "k-way IP-IRM": [replace(KWAY, bits=bits) for bits in BITS],
+        "k-way IP-IRM, λ₁ = 10": [replace(STRONG, bits=bits) for bits in BITS],
+    }
+    runs = {name: [results(s, args, args.seeds if s.bits == 10 else 1) for s in row] for name, row in rows.items()}
+    lines = [["SimCLR, as published", *(f"{accuracy:.3f}" for accuracy in PUBLISHED)]]
+    lines += [[name, *map(summary, row)] for name, row in runs.items()]
+    lines += [[f"{name} (fitted probe)", *(summary(r, "fitted") for r in row)] for name, row in runs.items()]
+    show([f"{bits} bits" for bits in BITS], lines)
+
+    curves = {name: [mean(r) for r in row] for name, row in runs.items()}
+    simclr, kway, strong = (dict(zip(BITS, curve, strict=True)) for curve in curves.values())
+    print()
+    for bits, least in REQUIRED.items():
+        report(f"lead over SimCLR at {bits} bits", kway[bits] - simclr[bits], least)
+    for bits, least in AIMS.items():
+        report(f"accuracy at {bits} bits", kway[bits], least)
+        report(f"accuracy at {bits} bits with λ₁ = 10", strong[bits], least)
+    draw(Path(args.plot or Path(args.out) / "randbits.png"), curves)
+
+
+def report(what: str, value: float, least: float) -> None:
+    if not math.isnan(value):
+        print(f"{what}: {value:.3f}  (at least {least:g}, {'met' if value >= least else 'MISSED'})")
+
+
+def draw(path: Path, curves: Mapping[str, Sequence[float]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with common.figure(path, 6.4, 3.8) as canvas:
+        axes = canvas.add_subplot(title="RandBits-MNIST: learning digits despite a shortcut", ylim=(0, 1), xticks=BITS)
+        axes.set(xlabel="random bits added to each image", ylabel="digit accuracy on test images")
+        colours = ("#d55e00", "#0072b2", "#56b4e9")
+        for (name, curve), colour, marker in reversed(list(zip(curves.items(), colours, "so^", strict=True))):
+            known = ~np.isnan(curve)
+            axes.plot(np.array(BITS)[known], np.array(curve)[known], marker=marker, color=colour, label=name)
+        axes.plot(BITS, PUBLISHED, ".--", color="grey", label="SimCLR, as published", zorder=1)
+        axes.axhline(0.1, color="grey", linestyle=":", linewidth=0.8)
+        axes.text(0, 0.11, "chance", color="grey")
+        axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 0.16))
+
+
+def controls(args: Args, small: bool = False) -> None:
+    """What else might explain the gain, at 10 bits, or at the small version's 8."""
+    simclr = Setting("simclr") if small else best_simclr(10, args)
+    size: dict[str, Any] = dict(bits=8, small=True) if small else {}
+    rows = {
+        "untrained encoder": Setting("untrained"),
+        "SimCLR, tuned": simclr,
+        "IP-IRM": replace(simclr, method="ipirm", partition_every=5),
+        "random groups": replace(KWAY, method="random"),
+        "k-way IP-IRM": KWAY,
+        "random groups, λ₁ = 10": replace(STRONG, method="random"),
+        "k-way IP-IRM, λ₁ = 10": STRONG,
+    }
+    runs = {name: results(replace(setting, **size), args, args.seeds) for name, setting in rows.items()}
+    if runs["k-way IP-IRM"] and runs["SimCLR, tuned"]:
+        ratio = mean(runs["k-way IP-IRM"], "seconds") / mean(runs["SimCLR, tuned"], "seconds")
+        epochs = max(LONGER, math.ceil(simclr.epochs * ratio))
+        runs[f"SimCLR, {epochs} epochs"] = results(replace(simclr, epochs=epochs, **size), args, args.seeds)
+    lines = [
+        [name, summary(r), summary(r, "fitted"), f"{mean(r, 'seconds'):.0f}", str(len(r))]
+        for name, r in runs.items()
+        if r
+    ]
+    show(["accuracy", "fitted probe", "CPU seconds", "seeds"], lines)
+
+
+def tuning(args: Args) -> None:
+    """With a fifth of the images, two bits fewer make about as many images share their bits."""
+    bits = (0, 8, 13, 18)
+    rows = {f"SimCLR, τ = {tau}": Setting("simclr", temperature=tau) for tau in (0.02, 0.05)}
+    for lambda1, size in ((0.5, 10), (0.5, 20), (3.0, 10), (10.0, 10), (10.0, 20), (30.0, 20)):
+        name = f"k-way, λ₁ = {lambda1:g}, subsets and groups of {size}"
+        rows[name] = Setting("kway", lambda1=lambda1, subset_size=size, group_size=size)
+    lines = []
+    for name, setting in rows.items():
+        lines.append([name, *(summary(results(replace(setting, bits=b, small=True), args)) for b in bits)])
+    show([f"{b} bits" for b in bits], lines)
+
+
+def make_parser(doc: str | None, out: str, seeds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=doc, formatter_class=common.Parser.Formatter)
+    parser.set_defaults(device="cpu")
+    add = parser.add_argument
+    add("--out", default=out, help="where finished runs are kept")
+    add("--data-dir", default=common.default_data_dir(), help="where named data sets are kept")
+    add("--precision", choices=("bf16", "fp32"), default="bf16", help="the encoder's; on older CPUs fp32 is faster")
+    add("--seeds", type=common.COUNT, default=seeds, help="for the figures that have several")
+    add("--finished", action="store_true", help="show the runs that are finished, and start no other")
+    return parser
+
+
+@common.command
+def main(argv: common.Argv = None) -> None:
+    parser = make_parser(__doc__, "runs/randbits", seeds=3)
+    parser.add_argument("version", nargs="?", choices=("full", "small"), default="full", help="small is for tuning")
+    parser.add_argument("--plot", help="the picture to write (default: randbits.png in --out)")
+    args = parser.parse_args(argv)
+    if args.version == "small":
+        tuning(args)
+    else:
+        against_bits(args)
+    controls(args, small=args.version == "small")
+
+
+if __name__ == "__main__":
+    main()

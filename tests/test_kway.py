@@ -166,10 +166,8 @@ def test_the_controls(tiny):
             run(SMALL, "--dataset", tiny, f"--epochs 1 --partition {kind} --out {kind}")["partitions"]
             for kind in ("learned", "random", "none")
         )
-        run(
-            "simclr_ipirm --arch mlp --batch-size 15 --partition none --temperature 0.1 --epochs 1 --out plain --dataset",
-            tiny,
-        )
+        plain = "simclr_ipirm --arch mlp --batch-size 15 --partition none --temperature 0.1"
+        run(plain, "--dataset", tiny, "--epochs 1 --out plain")
     assert random[0]["tightness"] < learned[0]["tightness"] and none == []
     assert checkpoint("random")["state"]["subsets"][:, 0].bincount().tolist() == [5] + [4] * 8
     assert log("none")[0]["loss"] == pytest.approx(log("plain")[0]["loss"], rel=1e-3)
