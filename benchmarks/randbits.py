@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -237,12 +237,23 @@ def results(setting: Setting, args: Args, seeds: int = 1) -> Runs:
 
 BITS = (0, 5, 10, 15, 20)
 PUBLISHED = (0.900, 0.706, 0.330, 0.143, 0.103)  # the notebook's SimCLR, at the best of τ = 0.05, 0.1 and 0.2
-SIMCLR_TEMPERATURES = {0: (0.05,), 5: (0.02,), 10: (0.02, 0.05), 15: (0.02,), 20: (0.02,)}  # by bits
+SIMCLR_TEMPERATURES = {0: (0.05,), 5: (0.05,), 10: (0.02, 0.05), 15: (0.02,), 20: (0.02,)}  # by bits
 KWAY = Setting("kway", lambda1=0.5, subset_size=10, group_size=10)
 STRONG = Setting("kway", lambda1=10.0)
 REQUIRED = {0: -0.02, 10: 0.20, 15: 0.10}  # bits: KWAY's least lead over SimCLR
 LONGER = 12  # the epochs that give SimCLR at least KWAY's time, unless the timings ask for more
 AIMS = {10: 0.80, 20: 0.50}  # bits: accuracy
+
+# The small version's runs: τ, or λ₁ and the size of subsets and groups, and the numbers of bits that it was tried at.
+SIMCLR_TRIED = {0.02: (3,), 0.05: (0, 3)}
+KWAY_TRIED = {
+    (0.5, 10): (0, 13),
+    (0.5, 20): (13,),
+    (3.0, 10): (0, 8),
+    (10.0, 10): (0, 8, 13),
+    (10.0, 20): (8, 18),
+    (30.0, 20): (18,),
+}
 
 
 def mean(runs: Runs, score: str = "accuracy") -> float:
@@ -310,10 +321,9 @@ def draw(path: Path, curves: Mapping[str, Sequence[float]]) -> None:
         axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 0.16))
 
 
-def controls(args: Args, small: bool = False) -> None:
-    """What else might explain the gain, at 10 bits, or at the small version's 8."""
-    simclr = Setting("simclr") if small else best_simclr(10, args)
-    size: dict[str, Any] = dict(bits=8, small=True) if small else {}
+def controls(args: Args) -> None:
+    """What else might explain the gain at 10 bits."""
+    simclr = best_simclr(10, args)
     rows = {
         "untrained encoder": Setting("untrained"),
         "SimCLR, tuned": simclr,
@@ -323,11 +333,11 @@ def controls(args: Args, small: bool = False) -> None:
         "random groups, λ₁ = 10": replace(STRONG, method="random"),
         "k-way IP-IRM, λ₁ = 10": STRONG,
     }
-    runs = {name: results(replace(setting, **size), args, args.seeds) for name, setting in rows.items()}
+    runs = {name: results(setting, args, args.seeds) for name, setting in rows.items()}
     if runs["k-way IP-IRM"] and runs["SimCLR, tuned"]:
         ratio = mean(runs["k-way IP-IRM"], "seconds") / mean(runs["SimCLR, tuned"], "seconds")
         epochs = max(LONGER, math.ceil(simclr.epochs * ratio))
-        runs[f"SimCLR, {epochs} epochs"] = results(replace(simclr, epochs=epochs, **size), args, args.seeds)
+        runs[f"SimCLR, {epochs} epochs"] = results(replace(simclr, epochs=epochs), args, args.seeds)
     lines = [
         [name, summary(r), summary(r, "fitted"), f"{mean(r, 'seconds'):.0f}", str(len(r))]
         for name, r in runs.items()
@@ -338,15 +348,19 @@ def controls(args: Args, small: bool = False) -> None:
 
 def tuning(args: Args) -> None:
     """With a fifth of the images, two bits fewer make about as many images share their bits."""
-    bits = (0, 8, 13, 18)
-    rows = {f"SimCLR, τ = {tau}": Setting("simclr", temperature=tau) for tau in (0.02, 0.05)}
-    for lambda1, size in ((0.5, 10), (0.5, 20), (3.0, 10), (10.0, 10), (10.0, 20), (30.0, 20)):
-        name = f"k-way, λ₁ = {lambda1:g}, subsets and groups of {size}"
-        rows[name] = Setting("kway", lambda1=lambda1, subset_size=size, group_size=size)
-    lines = []
-    for name, setting in rows.items():
-        lines.append([name, *(summary(results(replace(setting, bits=b, small=True), args)) for b in bits)])
-    show([f"{b} bits" for b in bits], lines)
+    columns = (0, 3, 8, 13, 18)
+
+    def line(name: str, setting: Setting, tried: Sequence[int]) -> list[str]:
+        cells = {bits: summary(results(replace(setting, bits=bits, small=True), args)) for bits in tried}
+        return [name, *(cells.get(bits, "") for bits in columns)]
+
+    lines = [
+        line(f"SimCLR, τ = {tau}", Setting("simclr", temperature=tau), tried) for tau, tried in SIMCLR_TRIED.items()
+    ]
+    for (lambda1, size), tried in KWAY_TRIED.items():
+        setting = Setting("kway", lambda1=lambda1, subset_size=size, group_size=size)
+        lines.append(line(f"k-way, λ₁ = {lambda1:g}, subsets and groups of {size}", setting, tried))
+    show([f"{bits} bits" for bits in columns], lines)
 
 
 def make_parser(doc: str | None, out: str, seeds: int) -> argparse.ArgumentParser:
@@ -371,7 +385,7 @@ def main(argv: common.Argv = None) -> None:
         tuning(args)
     else:
         against_bits(args)
-    controls(args, small=args.version == "small")
+        controls(args)
 
 
 if __name__ == "__main__":
