@@ -253,9 +253,10 @@ def list_checks(args: Args) -> dict[str, Check]:
     checks: dict[str, Check] = {}
     for precision in TOLERANCES:
         checks[f"step in {precision}"] = partial(compare_step, precision, args)
-    for name, command in (TRAINERS | EVALUATIONS).items():
-        if (ROOT / f"{command.split()[0]}.py").exists():
-            checks[name] = partial(train, name, "", args) if name in TRAINERS else partial(evaluate, name, args)
+    for name in TRAINERS:
+        checks[name] = partial(train, name, "", args)
+    for name in EVALUATIONS:
+        checks[name] = partial(evaluate, name, args)
     for name in ("simclr",) if args.small else ("simclr", "moco", "simsiam"):
         checks[f"{name} in fp32"] = partial(train, name, "--precision fp32 --partition random", args)
         checks[f"{name} in bf16"] = partial(train, name, "--precision bf16 --partition random", args)

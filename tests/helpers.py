@@ -26,6 +26,7 @@ TRAINERS = {  # the smallest form of every method
     "imix": f"simclr_ipirm {IPIRM} --mixup 1",
     "moco": f"moco_ipirm {IPIRM} --queue-size 50",
     "simsiam": f"simsiam_ipirm {IPIRM} --projection-dim 16 --optimizer sgd",
+    "kway": f"kway_ipirm {IPIRM} --subset-size 4",
     "supervised": "supervised --arch cnn --mixup 0.5",
     "tc": "vaes --model tc",
     "factor": "vaes --model factor --arch mlp",
@@ -70,7 +71,8 @@ def pasted(script):
 def without_pictures():
     """Drawing takes most of a tiny run's time."""
     patches = ExitStack()
-    for name in ("common.plot_curves", "common.report_chunks", "common.draw_sides", "vaes.draw"):
+    shared = ("common.plot_curves", "common.report_chunks", "common.draw_sides")
+    for name in (*shared, "vaes.draw", "kway_ipirm._draw_subsets"):
         patches.enter_context(mock.patch(name, lambda *_, **__: {}))
     return patches
 

@@ -69,12 +69,10 @@ COMMANDS = [  # besides TRAINERS
     f"eval_transfer --checkpoint cnn.pt --dataset photos {FINETUNE} --augment crop {STREAMED}",
     "nico_ood --checkpoint cnn.pt --dataset tree --epochs 3 --test-seen 2 --test-unseen 2 --precision bf16",
     "visualize_filters --checkpoint cnn.pt --dataset tiny.npz --limit 4",
-    "kway_ipirm --arch mlp --dataset tiny.npz --epochs 2 --subset-size 4 --batch-size 16",
     f"kway_ipirm --arch mlp {PHOTOS} --partition-start 0 --partition random --subset-size 4 --precision fp16",
     "embed --checkpoint cnn.pt --dataset tiny.npz",
     f"embed --checkpoint cnn.pt --dataset photos {STREAMED} --precision fp16",
 ]
-COMMANDS = [command for command in COMMANDS if command.split()[0] in SCRIPTS]
 
 
 def write_inputs():

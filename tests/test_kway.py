@@ -161,7 +161,7 @@ def test_a_run_keeps_and_draws_its_partitions_and_takes_its_batches_from_them():
 
 
 def test_the_controls(tiny):
-    with without_pictures(), mock.patch("kway_ipirm._draw_subsets"):
+    with without_pictures():
         learned, random, none = (
             run(SMALL, "--dataset", tiny, f"--epochs 1 --partition {kind} --out {kind}")["partitions"]
             for kind in ("learned", "random", "none")
@@ -174,7 +174,7 @@ def test_the_controls(tiny):
 
 
 def test_a_resumed_run_is_exact(tiny):
-    with without_pictures(), mock.patch("kway_ipirm._draw_subsets"):
+    with without_pictures():
         run(SMALL, "--dataset", tiny, "--epochs 4 --out whole")
         run(SMALL, "--dataset", tiny, "--epochs 2 --out broken")
         run(SMALL, "--dataset", tiny, "--epochs 4 --out broken --resume")
