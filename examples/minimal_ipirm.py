@@ -86,7 +86,7 @@ def draw_subsets(images: Tensor, partitions: list[Tensor]) -> None:
     for p, side in enumerate(partitions):
         for k in (0, 1):
             row = torch.cat(list(images[side == k][:12]), dim=2)  # 3×8×96: twelve digits in a row
-            axes[p, k].imshow(row.permute(1, 2, 0))
+            axes[p, k].imshow(row.permute(1, 2, 0).numpy())
             axes[p, k].set(title=f"partition {p + 1}, subset {k}", xticks=[], yticks=[])
     figure.savefig("subsets.png")
 
@@ -95,7 +95,7 @@ def draw_similarities(projections: list[Tensor], partitions: list[Tensor]) -> No
     figure, axes = plt.subplots(1, len(partitions), figsize=(8, 2.6), layout="constrained", squeeze=False)
     for p, (z, side) in enumerate(zip(projections, partitions, strict=True)):
         z = z[side.argsort()][::5]  # every fifth image, subset 0 first
-        picture = axes[0, p].imshow(z @ z.T, vmin=-1, vmax=1, cmap="RdBu_r")
+        picture = axes[0, p].imshow((z @ z.T).numpy(), vmin=-1, vmax=1, cmap="RdBu_r")
         axes[0, p].set(title=f"at search {p + 1}", xticks=[], yticks=[])
     figure.colorbar(picture, label="cosine")
     figure.savefig("similarities.png")

@@ -33,6 +33,7 @@ class MetaRun(common.Run):
         self.args, self.data, self.model, self.first_epoch, self._sums, self._batch = args, data, model, 1, {}, 6
         self.scaler = torch.amp.GradScaler("cpu", enabled=False)
         self.state = {"sides": torch.zeros(37, 2, dtype=torch.bool), "step": 0, "anneal_steps": 5}
+        self.state |= {"subsets": torch.arange(37)[:, None] // 4, "partitions": [{}]}
 
     def track(self, batches, epoch):
         batch = torch.arange(6, device="meta"), torch.empty(6, 3, 16, 16, dtype=torch.uint8, device="meta")

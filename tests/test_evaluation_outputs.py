@@ -11,7 +11,7 @@ from helpers import patterned, refused, run, save_encoder, save_images
     [
         ("eval_disentangle --fast", {"table.txt", "table.csv", "maps.png"}),
         ("eval_disentangle --fast --checkpoint e.pt", {"table.txt", "table.csv", "maps_01.png", "maps_02.png"}),
-        ("eval_transfer --protocol knn", {"table.txt"}),
+        ("eval_transfer --protocol knn", {"table.txt", "split.csv"}),
         ("nico_ood --epochs 1 --test-seen 1", {"split.json", "contexts.png"}),
         ("visualize_filters --layers 0 --examples 1 --clusters 1", {"filters.png"}),
     ],

@@ -57,7 +57,7 @@ COMMANDS = [  # besides TRAINERS
     f"supervised {PHOTOS} --arch resnet18 --limit 4 --init resnet18.pt",
     f"vaes {PHOTOS} --model anneal {STREAMED}",
     "eval_disentangle --checkpoint cnn.pt --dataset cdigits --train-size 60 --test-size 30 --fast --jobs 1",
-    f"{TRANSFER} --protocol knn",
+    f"{TRANSFER} --protocol knn --baselines",
     f"{TRANSFER} --protocol knn --seed 1",  # from the cached features
     f"{TRANSFER} --protocol linear",
     f"{TRANSFER} --protocol linear --probe adam --epochs 1",

@@ -85,8 +85,8 @@ def test_one_changed_value_anywhere_in_the_arrays_stops_a_resume(key):
     )
     np.savez("set.npz", **arrays)
     run(QUICK, "set.npz --epochs 1")
-    assert 0 not in load("set.npz").train.sample(64).rows  # which is all that format 1 looked at
-    arrays[key].flat[0] ^= 1
+    assert 1 not in load("set.npz").train.sample(64).rows  # which is all that format 1 looked at
+    arrays[key][1:].flat[0] ^= 1
     np.savez("set.npz", **arrays)
     assert "other images, labels or splits" in refused(QUICK, "set.npz --epochs 2 --resume")
 
