@@ -43,7 +43,7 @@ def describe(data: common.Data, args: Args) -> dict[str, np.ndarray]:
     """The arrays that go beside the features."""
     splits = data.splits.values()
     parts = list(data.splits)
-    if args.validation and data.train.factors:  # the validation images then stand in the test set's place
+    if args.validation and data.train.factors:  # for labelled data, `load_data` then calls the validation set "test"
         parts = ["val" if part == "test" else part for part in parts]
     files = np.concatenate([split.names() for split in splits])
     factors = {name: np.concatenate([split.factors[name] for split in splits]) for name in data.train.factors}

@@ -27,8 +27,9 @@ def find_splits(features: Tensor, count: int, max_ratio: float = 2.0) -> Iterato
     """For each of `count` partitions: every image's side, 0 or 1, and how firmly it belongs there. features: N×D."""
     z = features - features.mean(0)  # N×D: what all images share would make every cosine high
     for _ in range(count):
-        side = find_partition(z, z, max_ratio=max_ratio)  # one view serves twice: an augmentation could hide a split
-        yield side, measure_firmness(z, z, side, search_risks)
+        # One view serves as both, since an augmentation could hide a split. Only the negatives then matter.
+        side = find_partition(z, z, max_ratio=max_ratio)
+        yield side, measure_firmness(z, z, side, search_risks)  # how steeply Eq. 3 falls as an image leaves its side
 
         direction = F.normalize(z[side == 1].sum(0), dim=0)  # D: z is centred, so this joins the two sides' means
         z = z - torch.outer(z @ direction, direction)
@@ -55,7 +56,7 @@ def main(argv: common.Argv = None) -> None:
     encoder = common.open_checkpoint(args.checkpoint, args)
     data = common.load_data(args)
     images = common.join_splits(list(data.splits.values()))  # nothing is trained, so nothing is held out
-    images = images.take(images.rows.argsort()).sample(args.limit, args.seed)
+    images = images.take(images.rows.argsort()).sample(args.limit, args.seed)  # back in the files' order
     features = common.features(encoder, images, args, args.image_size, data.centre)  # N×D
     if common.rank() > 0:
         return
