@@ -184,3 +184,20 @@ def test_a_resumed_run_is_exact(tiny):
 def test_a_group_must_fit_in_a_batch():
     assert "--group-size 20 is over --batch-size 8" in refused("kway_ipirm --group-size 20 --batch-size 8")
     assert kway_ipirm.parse_args(["--batch-size", "8"]).group_size == 8
+
+
+def test_the_pasted_block_trains_a_model_of_your_own():
+    block, model = pasted("kway_ipirm"), torch.nn.Linear(16, 8)
+    x1, x2, _ = planted(4, 10, noise=0.05)
+    x2 = x1 + 0.01 * torch.randn_like(x1)
+    subset = block.find_subsets(block.mean_view(model(x1), model(x2)), subset_size=10).subset
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.05), []
+    for _ in range(40):
+        index = block.grouped_order(subset, batch_size=40, group_size=5)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss, _ = block.kway_loss(model(x1[index]), model(x2[index]), 5, temperature=0.1, lambda1=0.5)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < 0.6 * losses[0]
