@@ -237,22 +237,30 @@ def results(setting: Setting, args: Args, seeds: int = 1) -> Runs:
 
 BITS = (0, 5, 10, 15, 20)
 PUBLISHED = (0.900, 0.706, 0.330, 0.143, 0.103)  # the notebook's SimCLR, at the best of τ = 0.05, 0.1 and 0.2
-SIMCLR_TEMPERATURES = {0: (0.05,), 5: (0.05,), 10: (0.02, 0.05), 15: (0.02,), 20: (0.02,)}  # by bits
+SIMCLR = {f"SimCLR, τ = {tau}": Setting("simclr", temperature=tau) for tau in (0.05, 0.02)}  # the small version's best
 KWAY = Setting("kway", lambda1=0.5, subset_size=10, group_size=10)
 STRONG = Setting("kway", lambda1=10.0)
-REQUIRED = {0: -0.02, 10: 0.20, 15: 0.10}  # bits: KWAY's least lead over SimCLR
-LONGER = 12  # the epochs that give SimCLR at least KWAY's time, unless the timings ask for more
+REQUIRED = {0: -0.02, 10: 0.20, 15: 0.10}  # bits: KWAY's least lead over the better SimCLR
+LONGER = 13  # the epochs that give SimCLR at least KWAY's time, unless the timings ask for more
 AIMS = {10: 0.80, 20: 0.50}  # bits: accuracy
 
-# The small version's runs: τ, or λ₁ and the size of subsets and groups, and the numbers of bits that it was tried at.
-SIMCLR_TRIED = {0.02: (3,), 0.05: (0, 3)}
-KWAY_TRIED = {
-    (0.5, 10): (0, 13),
-    (0.5, 20): (13,),
-    (3.0, 10): (0, 8),
-    (10.0, 10): (0, 8, 13),
-    (10.0, 20): (8, 18),
-    (30.0, 20): (18,),
+# The small version's runs, and the numbers of bits that each was tried at.
+_SMALL_BITS = (0, 3, 8, 13, 18)
+_TRIED = {
+    "SimCLR, τ = 0.1": (Setting("simclr", temperature=0.1), _SMALL_BITS),
+    **{name: (setting, _SMALL_BITS) for name, setting in SIMCLR.items()},
+    "k-way: τ = 0.05, λ₁ = 0.5, subsets of 10, one search": (KWAY, (0, 8, 13, 18)),
+    "a search every 3 epochs": (replace(KWAY, partition_every=3), (8,)),
+    "a search every epoch": (replace(KWAY, partition_every=1), (8,)),
+    "λ₁ = 0": (replace(KWAY, lambda1=0.0), (8,)),
+    "λ₁ = 3": (replace(KWAY, lambda1=3.0), (0, 8)),
+    "λ₁ = 10": (replace(KWAY, lambda1=10.0), (0, 8, 13)),
+    "k-way: τ = 0.05, λ₁ = 10, subsets of 20, one search": (STRONG, (0, 8, 18)),
+    "subsets of 4": (replace(STRONG, subset_size=4, group_size=4), (18,)),
+    "subsets of 2": (replace(STRONG, subset_size=2, group_size=2), (18,)),
+    "τ = 0.02": (replace(STRONG, temperature=0.02), (8, 18)),
+    "λ₁ = 30": (replace(STRONG, lambda1=30.0), (8, 18)),
+    "random groups": (replace(STRONG, method="random"), (8, 18)),
 }
 
 
@@ -271,26 +279,22 @@ def show(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def best_simclr(bits: int, args: Args) -> Setting:
-    """Where several τ are run, SimCLR gets the one that does best on the test images, which can only flatter it."""
-    tried = [Setting("simclr", bits, temperature=tau) for tau in SIMCLR_TEMPERATURES[bits]]
-    return max(tried, key=lambda setting: np.nan_to_num(mean(results(setting, args))))
+def at_bits(setting: Setting, bits: int, args: Args) -> Runs:
+    """Only 10 bits has more than one seed."""
+    return results(replace(setting, bits=bits), args, args.seeds if bits == 10 else 1)
 
 
 def against_bits(args: Args) -> None:
-    """Every number of bits. Only 10 has more than one seed."""
-    rows = {
-        "SimCLR, tuned": [best_simclr(bits, args) for bits in BITS],
-        "k-way IP-IRM": [replace(KWAY, bits=bits) for bits in BITS],
-        "k-way IP-IRM, λ₁ = 10": [replace(STRONG, bits=bits) for bits in BITS],
-    }
-    runs = {name: [results(s, args, args.seeds if s.bits == 10 else 1) for s in row] for name, row in rows.items()}
+    rows = SIMCLR | {"k-way IP-IRM": KWAY, "k-way IP-IRM, λ₁ = 10": STRONG}
+    runs = {name: [at_bits(setting, bits, args) for bits in BITS] for name, setting in rows.items()}
+    control = {bits: summary(at_bits(replace(STRONG, method="random"), bits, args)) for bits in (10, 20)}
     lines = [["SimCLR, as published", *(f"{accuracy:.3f}" for accuracy in PUBLISHED)]]
     lines += [[name, *map(summary, row)] for name, row in runs.items()]
-    lines += [[f"{name} (fitted probe)", *(summary(r, "fitted") for r in row)] for name, row in runs.items()]
+    lines += [["random groups, λ₁ = 10", *(control.get(bits, "") for bits in BITS)]]
     show([f"{bits} bits" for bits in BITS], lines)
 
-    curves = {name: [mean(r) for r in row] for name, row in runs.items()}
+    means = {name: np.array([mean(r) for r in row]) for name, row in runs.items()}
+    curves = {"SimCLR, the better τ": np.fmax(*(means.pop(name) for name in SIMCLR)), **means}
     simclr, kway, strong = (dict(zip(BITS, curve, strict=True)) for curve in curves.values())
     print()
     for bits, least in REQUIRED.items():
@@ -306,7 +310,7 @@ def report(what: str, value: float, least: float) -> None:
         print(f"{what}: {value:.3f}  (at least {least:g}, {'met' if value >= least else 'MISSED'})")
 
 
-def draw(path: Path, curves: Mapping[str, Sequence[float]]) -> None:
+def draw(path: Path, curves: Mapping[str, np.ndarray]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with common.figure(path, 6.4, 3.8) as canvas:
         axes = canvas.add_subplot(title="RandBits-MNIST: learning digits despite a shortcut", ylim=(0, 1), xticks=BITS)
@@ -314,7 +318,7 @@ def draw(path: Path, curves: Mapping[str, Sequence[float]]) -> None:
         colours = ("#d55e00", "#0072b2", "#56b4e9")
         for (name, curve), colour, marker in reversed(list(zip(curves.items(), colours, "so^", strict=True))):
             known = ~np.isnan(curve)
-            axes.plot(np.array(BITS)[known], np.array(curve)[known], marker=marker, color=colour, label=name)
+            axes.plot(np.array(BITS)[known], curve[known], marker=marker, color=colour, label=name)
         axes.plot(BITS, PUBLISHED, ".--", color="grey", label="SimCLR, as published", zorder=1)
         axes.axhline(0.1, color="grey", linestyle=":", linewidth=0.8)
         axes.text(0, 0.11, "chance", color="grey")
@@ -322,25 +326,26 @@ def draw(path: Path, curves: Mapping[str, Sequence[float]]) -> None:
 
 
 def controls(args: Args) -> None:
-    """What else might explain the gain at 10 bits."""
-    simclr = best_simclr(10, args)
+    """What else might explain the gain at 10 bits. The SimCLR to beat is the better of the two."""
+    name = max(SIMCLR, key=lambda name: np.nan_to_num(mean(at_bits(SIMCLR[name], 10, args))))
+    simclr = SIMCLR[name]
     rows = {
         "untrained encoder": Setting("untrained"),
-        "SimCLR, tuned": simclr,
-        "IP-IRM": replace(simclr, method="ipirm", partition_every=5),
+        name: simclr,
+        "IP-IRM at that τ": replace(simclr, method="ipirm", partition_every=5),
         "random groups": replace(KWAY, method="random"),
         "k-way IP-IRM": KWAY,
         "random groups, λ₁ = 10": replace(STRONG, method="random"),
         "k-way IP-IRM, λ₁ = 10": STRONG,
     }
-    runs = {name: results(setting, args, args.seeds) for name, setting in rows.items()}
-    if runs["k-way IP-IRM"] and runs["SimCLR, tuned"]:
-        ratio = mean(runs["k-way IP-IRM"], "seconds") / mean(runs["SimCLR, tuned"], "seconds")
+    runs = {row: at_bits(setting, 10, args) for row, setting in rows.items()}
+    if runs["k-way IP-IRM"] and runs[name]:
+        ratio = mean(runs["k-way IP-IRM"], "seconds") / mean(runs[name], "seconds")
         epochs = max(LONGER, math.ceil(simclr.epochs * ratio))
-        runs[f"SimCLR, {epochs} epochs"] = results(replace(simclr, epochs=epochs), args, args.seeds)
+        runs[f"SimCLR, {epochs} epochs"] = at_bits(replace(simclr, epochs=epochs), 10, args)
     lines = [
-        [name, summary(r), summary(r, "fitted"), f"{mean(r, 'seconds'):.0f}", str(len(r))]
-        for name, r in runs.items()
+        [row, summary(r), summary(r, "fitted"), f"{mean(r, 'seconds'):.0f}", str(len(r))]
+        for row, r in runs.items()
         if r
     ]
     show(["accuracy", "fitted probe", "CPU seconds", "seeds"], lines)
@@ -348,19 +353,11 @@ def controls(args: Args) -> None:
 
 def tuning(args: Args) -> None:
     """With a fifth of the images, two bits fewer make about as many images share their bits."""
-    columns = (0, 3, 8, 13, 18)
-
-    def line(name: str, setting: Setting, tried: Sequence[int]) -> list[str]:
+    lines = []
+    for name, (setting, tried) in _TRIED.items():
         cells = {bits: summary(results(replace(setting, bits=bits, small=True), args)) for bits in tried}
-        return [name, *(cells.get(bits, "") for bits in columns)]
-
-    lines = [
-        line(f"SimCLR, τ = {tau}", Setting("simclr", temperature=tau), tried) for tau, tried in SIMCLR_TRIED.items()
-    ]
-    for (lambda1, size), tried in KWAY_TRIED.items():
-        setting = Setting("kway", lambda1=lambda1, subset_size=size, group_size=size)
-        lines.append(line(f"k-way, λ₁ = {lambda1:g}, subsets and groups of {size}", setting, tried))
-    show([f"{bits} bits" for bits in columns], lines)
+        lines.append([name, *(cells.get(bits, "") for bits in _SMALL_BITS)])
+    show([f"{bits} bits" for bits in _SMALL_BITS], lines)
 
 
 def make_parser(doc: str | None, out: str, seeds: int) -> argparse.ArgumentParser:

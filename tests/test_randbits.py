@@ -69,7 +69,8 @@ def test_finished_runs_are_kept_and_tabulated(capsys):
             assert "| k-way IP-IRM | 0.700 | not run |" in capsys.readouterr().out and runs.call_count == count
             randbits.main(["--out", "kept"])
     assert capsys.readouterr().out == first and runs.call_count == count + 1
-    assert "| 0.380 | 0.390 ± 0.010 | 0.380 | 0.380 |" in first and "| SimCLR, 14 epochs |" in first
+    assert "| SimCLR, τ = 0.05 | 0.350 | 0.350 | 0.360 ± 0.010 | 0.350 | 0.350 |" in first
+    assert "| SimCLR, 14 epochs | 0.390 ± 0.010 |" in first
     assert "lead over SimCLR at 10 bits: 0.320  (at least 0.2, met)" in first
     assert "accuracy at 10 bits: 0.710  (at least 0.8, MISSED)" in first
     assert Path("kept/randbits.png").stat().st_size > 10_000
