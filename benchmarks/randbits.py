@@ -237,7 +237,7 @@ def results(setting: Setting, args: Args, seeds: int = 1) -> Runs:
 
 BITS = (0, 5, 10, 15, 20)
 PUBLISHED = (0.900, 0.706, 0.330, 0.143, 0.103)  # the notebook's SimCLR, at the best of τ = 0.05, 0.1 and 0.2
-SIMCLR = {f"SimCLR, τ = {tau}": Setting("simclr", temperature=tau) for tau in (0.05, 0.02)}  # the small version's best
+SIMCLR = {f"SimCLR, τ = {tau}": Setting("simclr", temperature=tau) for tau in (0.05, 0.02)}  # none higher did better
 KWAY = Setting("kway", lambda1=0.5, subset_size=10, group_size=10)
 STRONG = Setting("kway", lambda1=10.0)
 REQUIRED = {0: -0.02, 10: 0.20, 15: 0.10}  # bits: KWAY's least lead over the better SimCLR

@@ -30,13 +30,13 @@ def disentanglement(lab: Lab, base: str, metrics: str) -> dict[str, list[str]]:
     arms = {name: f"vaes --model {model}" for model, name in vaes.items()}
     arms["AnnealVAE"] += " --gamma 3"  # at 100, it hardly learns in a run this short
     arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 3"}
-    commands = seeded(arms, base, range(4))
+    commands = seeded(arms | {"untrained encoder": _ONE_STILL_EPOCH}, base, range(4))
     lab.run(commands)
-    scored = {arm: [f"eval_disentangle {lab.checkpoint(c)} {metrics}" for c in commands[arm]] for arm in arms}
+    scored = {arm: [f"eval_disentangle {lab.checkpoint(c)} {metrics}" for c in commands[arm]] for arm in commands}
     columns = dict(DCI="dci_informativeness", IRS="irs", MOD="modularity", EXP="explicitness", LR="lr", GBT="gbt")
     columns |= {"Average": "average", "DCI dis.": "dci_disentanglement", "MIG": "mig"}
     show(f"{base}; eval_disentangle {metrics}; seeds 0-3", lab.run(scored), columns)
-    return scored
+    return {arm: scored[arm] for arm in arms}
 
 
 def digit_factors(lab: Lab) -> None:
