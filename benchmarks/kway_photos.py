@@ -65,7 +65,7 @@ def tuned(setting: Setting, args: Args) -> Setting:
 
 @common.command
 def main(argv: common.Argv = None) -> None:
-    parser = randbits.make_parser(__doc__, "runs/kway_photos", seeds=2)
+    parser = randbits.make_parser(__doc__, "runs/kway_photos", seeds=3)
     parser.add_argument("--dataset", default="cifar10", help="or a folder of ten classes")
     args = parser.parse_args(argv)
     rows = {

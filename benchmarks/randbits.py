@@ -256,9 +256,11 @@ _TRIED = {
     "λ₁ = 3": (replace(KWAY, lambda1=3.0), (0, 8)),
     "λ₁ = 10": (replace(KWAY, lambda1=10.0), (0, 8, 13)),
     "k-way: τ = 0.05, λ₁ = 10, subsets of 20, one search": (STRONG, (0, 8, 18)),
+    "subsets of 40": (replace(STRONG, subset_size=40, group_size=40), (8,)),
     "subsets of 4": (replace(STRONG, subset_size=4, group_size=4), (18,)),
     "subsets of 2": (replace(STRONG, subset_size=2, group_size=2), (18,)),
     "τ = 0.02": (replace(STRONG, temperature=0.02), (8, 18)),
+    "λ₁ = 5": (replace(STRONG, lambda1=5.0), (8,)),
     "λ₁ = 30": (replace(STRONG, lambda1=30.0), (8, 18)),
     "random groups": (replace(STRONG, method="random"), (8, 18)),
 }
