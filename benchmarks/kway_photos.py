@@ -69,6 +69,7 @@ def main(argv: common.Argv = None) -> None:
     parser.add_argument("--dataset", default="cifar10", help="or a folder of ten classes")
     args = parser.parse_args(argv)
     rows = {
+        "raw pixels": Setting("pixels"),
         "untrained encoder": Setting("untrained"),
         "SimCLR, tuned": Setting("simclr"),
         "k-way IP-IRM": randbits.KWAY,
@@ -78,7 +79,7 @@ def main(argv: common.Argv = None) -> None:
         line = [name]
         for bits in COLUMNS.values():
             setting = replace(method, bits=bits, small=True)
-            setting = setting if setting.method == "untrained" else tuned(setting, args)
+            setting = setting if setting.method in ("pixels", "untrained") else tuned(setting, args)
             runs = [run for seed in range(args.seeds) for run in results(replace(setting, seed=seed), False, args)]
             line += [randbits.summary(runs), randbits.summary(runs, "fitted")]
         lines.append(line)

@@ -42,7 +42,7 @@ Runs = list[Result]  # one for each seed
 
 @dataclass(frozen=True)
 class Setting:
-    method: str  # untrained, simclr, ipirm, random (groups) or kway
+    method: str  # pixels, untrained, simclr, ipirm, random (groups) or kway
     bits: int = 10
     seed: int = 0
     temperature: float = 0.05
@@ -118,6 +118,14 @@ class Network(nn.Module):
         return features.float(), self.head(features).float()
 
 
+class _Pixels(nn.Module):
+    """The floor: an image's features are its pixels and its bits."""
+
+    def forward(self, images: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
+        features = torch.cat([images.flatten(1), bits], 1)
+        return features, features
+
+
 def crop(images: Tensor) -> Tensor:
     side = images.shape[-1]
     boxes = common.crop_boxes(torch.rand(len(images), 22), side, side, min_area=0.5)
@@ -151,9 +159,13 @@ def train_and_score(setting: Setting, train: Images, test: Images, view: View, a
     """
     start, batch_size = time.process_time(), 200 if setting.small else 1000
     common.seed(setting.seed)
-    network = Network(test.images.shape[1], setting.bits, test.images.shape[-1])
+    network: _Pixels | Network
+    if setting.method == "pixels":
+        network, width = _Pixels(), test.images[0].numel() + setting.bits
+    else:
+        network, width = Network(test.images.shape[1], setting.bits, test.images.shape[-1]), 128
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    classifier = nn.Linear(128, 10)
+    classifier = nn.Linear(width, 10)
     nn.init.xavier_uniform_(classifier.weight)
     nn.init.zeros_(classifier.bias)
     network.requires_grad_(setting.method != "untrained")
@@ -186,7 +198,7 @@ def train_and_score(setting: Setting, train: Images, test: Images, view: View, a
             images, bits = train.images[index], train.bits[index]
             features, z1 = encode(view(images), bits)
             loss = F.cross_entropy(classifier(features.detach()), train.labels[index])
-            if setting.method != "untrained":
+            if isinstance(network, Network) and setting.method != "untrained":
                 _, z2 = encode(view(images), bits)
                 loss = loss + 2 * contrastive_loss(setting, z1, z2, subsets[index])  # the notebook sums both directions
                 loss = loss + 1e-4 * sum(weight.square().sum() for weight in network.weights())
@@ -332,6 +344,7 @@ def controls(args: Args) -> None:
     name = max(SIMCLR, key=lambda name: np.nan_to_num(mean(at_bits(SIMCLR[name], 10, args))))
     simclr = SIMCLR[name]
     rows = {
+        "raw pixels": Setting("pixels"),
         "untrained encoder": Setting("untrained"),
         name: simclr,
         "IP-IRM at that τ": replace(simclr, method="ipirm", partition_every=5),

@@ -55,6 +55,16 @@ def test_only_searched_groups_share_their_bits(method):
     assert alike > 0.7 if method == "kway" else alike == 0
 
 
+def test_raw_pixels_are_scored_as_they_are():
+    labels = torch.arange(200) % 10
+    pictures = F.one_hot(labels, 225).view(200, 1, 15, 15).float()
+    images = Images(pictures, torch.zeros(200, 2), labels)
+    setting = Setting("pixels", bits=2, epochs=1, small=True)
+    assert randbits.train_and_score(setting, images, images, lambda x: x, ARGS)["fitted"] == 1
+    blank = images._replace(images=torch.zeros_like(pictures))
+    assert randbits.train_and_score(setting, images, blank, lambda x: x, ARGS)["fitted"] == 0.1
+
+
 def test_finished_runs_are_kept_and_tabulated(capsys):
     def score(setting, *_):
         accuracy = {"simclr": 0.4 - setting.temperature, "kway": 0.7}.get(setting.method, 0.2) + 0.01 * setting.seed
@@ -87,7 +97,7 @@ def test_photos_are_tuned_on_validation_images_and_scored_on_test_images():
 
     with mock.patch.object(randbits, "train_and_score", score):
         kway_photos.main("--dataset photos.npz --out kept --seeds 1".split())
-    for part, held_out, runs in (("validation", 10, 5), ("test", 20, 6)):
+    for part, held_out, runs in (("validation", 10, 5), ("test", 20, 8)):
         files = Path(f"kept/photos.npz-bf16-{part}").iterdir()
         assert [json.loads(file.read_text())["accuracy"] for file in files] == [held_out] * runs
     assert list(Path("kept/photos.npz-bf16-test").glob("method=simclr-bits=0-seed=0-temperature=0.2-*"))
