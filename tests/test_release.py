@@ -13,6 +13,7 @@ from helpers import checkpoint, log, refused, run
 from release import RESNETS, RUNS, SCRIPTS, STORED
 
 import common
+import eval_transfer
 
 
 def stored(name):
@@ -58,8 +59,15 @@ def test_every_flag_stands():
     today = {f"{script} {flag}": value for script in SCRIPTS for flag, value in release.flags(script).items()}
     for flag, old in stored("flags").items():
         new = today[flag]
-        assert (new["dest"], new["nargs"]) == (old["dest"], old["nargs"]), flag
+        nargs = "+" if flag == "eval_transfer --checkpoint" else old["nargs"]  # the next test has the single one
+        assert (new["dest"], new["nargs"]) == (old["dest"], nargs), flag
         assert new["required"] <= old["required"] and set(old["choices"]) <= set(new["choices"]), flag
+
+
+@pytest.mark.parametrize("words", ["--checkpoint run --dataset a b", "--dataset a b --checkpoint=run"])
+def test_a_single_checkpoint_is_still_a_string(words):
+    args = eval_transfer.parse_args(words.split())
+    assert (args.checkpoint, args.dataset) == ("run", ["a", "b"])
 
 
 @pytest.mark.parametrize("name", RESNETS)
