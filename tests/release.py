@@ -1,8 +1,8 @@
-"""What release 0f58e88 offered, and the program that stored it in tests/reference/format_1.
+"""What each release offered, and the program that stored it in tests/reference/format_N.
 
-The stored files must come from that commit's code, never from today's:
+The stored files must come from that release's code, never from today's:
 
-    mkdir old && git archive 0f58e88 | tar -x -C old
+    mkdir old && git archive ea3eb61 | tar -x -C old
     PYTHONPATH=old python tests/release.py
 """
 
@@ -24,13 +24,18 @@ from PIL import Image
 
 import common
 
-STORED = REFERENCE / "format_1"
-SCRIPTS = (
-    *("simclr_ipirm", "moco_ipirm", "simsiam_ipirm", "supervised", "vaes", "discont", "mix"),
-    *("eval_disentangle", "eval_transfer", "nico_ood", "visualize_filters"),
-)
+COMMON_SHA256 = {1: "982e0887fb7c", 2: "a7bdf8446f7d"}  # how that of common.py begins in 0f58e88 and in ea3eb61
+STORED = {number: REFERENCE / f"format_{number}" for number in COMMON_SHA256}
+SCRIPTS = {
+    1: (
+        *("simclr_ipirm", "moco_ipirm", "simsiam_ipirm", "supervised", "vaes", "discont", "mix"),
+        *("eval_disentangle", "eval_transfer", "nico_ood", "visualize_filters"),
+    )
+}
+SCRIPTS[2] = (*SCRIPTS[1], "kway_ipirm", "embed")
 SMALL = "--arch mlp --image-size 4 --batch-size 8"
-RUNS = {  # each is stored after one epoch
+RUNS = {}  # each is stored after one epoch
+RUNS[1] = {
     "simclr": "simclr_ipirm --image-size 4 --limit 64 --partition-start 0",
     "imix": f"simclr_ipirm --dataset colour.npz {SMALL} --partition-start 0 --mixup 1",
     "moco": f"moco_ipirm --dataset photos {SMALL} --partition-start 0 --optimizer sgd --queue-size 20",
@@ -39,6 +44,12 @@ RUNS = {  # each is stored after one epoch
     "vae": f"vaes --dataset grey.npz {SMALL} --model tc",
     "discont": "discont --dataset scans --width 1 --image-size 32 --chunk-dim 2 --context-dim 4 --lambda-swap 1",
     "mix": "mix --dataset colour.npz --width 1 --num-chunks 2 --chunk-dim 2",
+}
+RUNS[2] = {name: RUNS[1][name] for name in ("moco", "simsiam", "vae", "discont", "mix")} | {
+    "simclr": f"simclr_ipirm --dataset colour.npz --preset stl10 {SMALL} --eval-size 4 --limit 19 --partition-start 0",
+    "kway": f"kway_ipirm --dataset colour.npz {SMALL} --partition-start 0 --subset-size 4",
+    "labels": f"supervised --dataset numbered --labels labels.csv {SMALL}",
+    "factors": f"supervised --dataset numbered --labels sites.csv --factors site --validation {SMALL}",
 }
 RESNETS = {
     "simclr": ("simclr_ipirm", "SimCLR", "--dataset stl10"),
@@ -59,6 +70,14 @@ def write_data():
             side = 40 if i == 0 else 16
             scan = patterned([label], side, seed=i)[0, :, :, 0].astype(np.uint16) * 16
             Image.fromarray(scan).save(f"scans/{name}/{i}.png")
+
+    # Format 2 took the first table's index for the file, and merged its two long labels.
+    Path("numbered").mkdir()
+    for i, image in enumerate(patterned(labels, seed=3)):
+        Image.fromarray(image).save(f"numbered/{i}.png")
+    kinds = ("7", "900000000000000001", "900000000000000002")
+    Path("labels.csv").write_text(",kind,id\n" + "".join(f"{i},{kinds[i % 3]},{29 - i}\n" for i in range(30)))
+    Path("sites.csv").write_text("file,kind,site\n" + "".join(f"{i},{'abc'[i % 3]},{i % 2}\n" for i in range(30)))
 
 
 def features(folder):
@@ -98,19 +117,24 @@ def defined_names(body):
             yield from ((name.id, node) for name in names)
         elif isinstance(node, ast.AnnAssign) and node.value:
             yield node.target.id, node
+        elif isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in ("common", "disentangled_io"):
+            for alias in node.names:  # what a module takes from another of ours, it offers too
+                offered = vars(importlib.import_module(node.module)) if alias.name == "*" else [alias.name]
+                yield from ((alias.asname or name, node) for name in offered)
 
 
 def public_names(name):
     """Each public name of a module, and each public method, with its signature if it is a function."""
     module, found = importlib.import_module(name), {}
-    for top, node in defined_names(ast.parse(inspect.getsource(module)).body):
+    for top, _ in defined_names(ast.parse(inspect.getsource(module)).body):
         value = getattr(module, top, None)
-        if top.startswith("_"):
+        if top.startswith("_") or inspect.ismodule(value):
             continue
         found[top] = signature(value) if inspect.isfunction(value) else None
-        for member, method in vars(value).items() if isinstance(node, ast.ClassDef) else ():
+        ours = inspect.isclass(value) and value.__module__.split(".")[0] in (name, "disentangled_io")
+        for member, method in vars(value).items() if ours else ():
             method = getattr(value, member) if isinstance(method, staticmethod) else method
-            if member in ("__init__", "__call__", "__len__", "__getitem__") or not member.startswith("_"):
+            if member in ("__init__", "__new__", "__call__", "__len__", "__getitem__") or not member.startswith("_"):
                 found[f"{top}.{member}"] = signature(method) if inspect.isfunction(method) else None
     return found
 
@@ -141,26 +165,29 @@ def write_lines(path, mapping):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
-def store_runs():
+def store_runs(runs, folder):
     expected = {}
     write_data()
-    for name, command in RUNS.items():
-        if not (STORED / name).exists():
+    for name, command in runs.items():
+        if not (folder / name).exists():
             run(command, "--epochs 1 --out", name)
-            shutil.copytree(name, STORED / name, ignore=shutil.ignore_patterns("*.png"))
-        shutil.copytree(STORED / name, f"{name}-resumed")
+            shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("*.png", "*.lock"))
+        shutil.copytree(folder / name, f"{name}-resumed")
         run(command, "--epochs 2 --resume --out", f"{name}-resumed")
         second_epoch = {key: value for key, value in log(f"{name}-resumed")[1].items() if "second" not in key}
-        expected[name] = {"features": features(STORED / name), "second_epoch": second_epoch}
+        expected[name] = {"features": features(folder / name), "second_epoch": second_epoch}
     return expected
 
 
 if __name__ == "__main__":
-    assert hashlib.sha256(Path(common.__file__).read_bytes()).hexdigest().startswith("982e0887fb7c"), __doc__
+    sha256 = hashlib.sha256(Path(common.__file__).read_bytes()).hexdigest()
+    assert sha256[:12] == COMMON_SHA256.get(common.FORMAT), __doc__
     torch.set_num_threads(1)
-    names = {f"{m}.{name}": value for m in ("common", *SCRIPTS) for name, value in public_names(m).items()}
-    write_lines(STORED / "names.json", names)
-    write_lines(STORED / "flags.json", {f"{s} {flag}": value for s in SCRIPTS for flag, value in flags(s).items()})
-    write_lines(STORED / "resnets.json", {name: resnet_layout(name) for name in RESNETS})
+    folder, scripts = STORED[common.FORMAT], SCRIPTS[common.FORMAT]
+    folder.mkdir(exist_ok=True)
+    names = {f"{m}.{name}": value for m in ("common", *scripts) for name, value in public_names(m).items()}
+    write_lines(folder / "names.json", names)
+    write_lines(folder / "flags.json", {f"{s} {flag}": value for s in scripts for flag, value in flags(s).items()})
+    write_lines(folder / "resnets.json", {name: resnet_layout(name) for name in RESNETS})
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        write_lines(STORED / "runs.json", store_runs())
+        write_lines(folder / "runs.json", store_runs(RUNS[common.FORMAT], folder))

@@ -67,7 +67,7 @@ def test_eval_disentangle_compares_arrays_too(tiny):
 def test_a_run_of_format_1_is_evaluated_on_its_own_split_wherever_the_files_lie(name):
     release.write_data()
     os.rename("photos", "moved")
-    run("eval_transfer --protocol knn --dataset moved --out scores --checkpoint", release.STORED / name)
+    run("eval_transfer --protocol knn --dataset moved --out scores --checkpoint", release.STORED[1] / name)
     files = [f"{folder}/{i:03d}.png" for folder in ("ant", "bee") for i in range(10)]
     order = np.random.default_rng(20_211_206).permutation(20)  # how format 1 drew two of each class
     then = {files[row] for row in [*order[order < 10][:2], *order[order >= 10][:2]]}
@@ -80,7 +80,7 @@ def test_a_run_of_format_1_keeps_its_reading_of_odd_folders_and_arrays():
     np.savez("set.npz", images=patterned(range(12)), labels=np.arange(12) % 3 - 1, x_test=patterned(range(4)))
 
     def as_format_1(dataset):
-        stored = common.read_run(release.STORED / "supervised", "supervised")[0]
+        stored = common.read_run(release.STORED[1] / "supervised", "supervised")[0]
         return common.load_data(common.Args(**vars(stored) | {"dataset": dataset}))
 
     assert as_format_1("set").classes == ["seg_test", "seg_train"]

@@ -11,13 +11,13 @@ import release
 import torch
 from helpers import TRAINERS, checkpoint, patterned, refused, run, save_encoder
 from PIL import Image
-from release import STORED
 from torch.testing import assert_close
 
 import common
 import discont
 import vaes
 
+STORED = release.STORED[1]
 SCRIPTS = {"vae": "vaes", "discont": "discont", "mix": "mix"}  # by the name of their stored run
 
 
@@ -136,7 +136,7 @@ def test_the_example_refuses_bad_input_and_overwrites_nothing():
 @pytest.mark.parametrize("name", ["vae", "discont", "mix"])
 def test_an_autoencoder_starts_from_an_encoder_of_its_own_network(name, no_pictures):
     release.write_data()
-    command = release.RUNS[name], "--epochs 1 --lr 1e-12 --seed 5 --init"
+    command = release.RUNS[1][name], "--epochs 1 --lr 1e-12 --seed 5 --init"
     run(*command, STORED / name, "--out run")
     started, stored = (dict(common.load_encoder(folder).named_parameters()) for folder in ("run", STORED / name))
     torch.testing.assert_close(started, stored)

@@ -53,10 +53,10 @@ def test_the_weights_start_as_the_authors_do():
 
 def test_a_format_1_run_resumes_with_the_weight_it_was_trained_with(no_pictures):
     release.write_data()
-    shutil.copytree(release.STORED / "mix", "run")
-    assert "--lambda-adversarial" in refused(release.RUNS["mix"], "--out run --resume --lambda-adversarial 0.05")
+    shutil.copytree(release.STORED[1] / "mix", "run")
+    assert "--lambda-adversarial" in refused(release.RUNS[1]["mix"], "--out run --resume --lambda-adversarial 0.05")
     for epochs in (2, 3):  # the second time, the checkpoint has today's format
-        run(release.RUNS["mix"], "--out run --resume --epochs", epochs)
+        run(release.RUNS[1]["mix"], "--out run --resume --epochs", epochs)
         row = log("run")[-1]
         terms = 10 * row["cycle"] + 10 * row["reconstruction"] + row["adversarial"] + row["classifier"]
         assert row["epoch"] == epochs and row["loss"] == pytest.approx(terms, rel=1e-4)

@@ -1,4 +1,4 @@
-"""The two promises: programs written against release 0f58e88 keep working, and its runs open whole."""
+"""The two promises: programs written against a release keep working, and its runs open whole."""
 
 import importlib
 import json
@@ -15,9 +15,12 @@ from release import RESNETS, RUNS, SCRIPTS, STORED
 import common
 import eval_transfer
 
+RELEASES = pytest.mark.parametrize("number", STORED)
+STORED_RUNS = pytest.mark.parametrize("number, name", [(number, name) for number in RUNS for name in RUNS[number]])
 
-def stored(name):
-    return json.loads((STORED / f"{name}.json").read_text(encoding="utf-8"))
+
+def stored(number, name):
+    return json.loads((STORED[number] / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def breaks(old, new):
@@ -45,9 +48,10 @@ def test_additions_pass_and_removals_fail():
     assert breaks(old, release.signature(lambda a, b=1, *, c: None)) == ["c is new and required"]
 
 
-def test_every_public_name_and_signature_stands():
+@RELEASES
+def test_every_public_name_and_signature_stands(number):
     problems = {}
-    for path, old in stored("names").items():
+    for path, old in stored(number, "names").items():
         module, *names = path.split(".")
         value = reduce(getattr, names, importlib.import_module(module))
         if old is not None and (found := breaks(old, release.signature(value))):
@@ -55,9 +59,10 @@ def test_every_public_name_and_signature_stands():
     assert not problems
 
 
-def test_every_flag_stands():
-    today = {f"{script} {flag}": value for script in SCRIPTS for flag, value in release.flags(script).items()}
-    for flag, old in stored("flags").items():
+@RELEASES
+def test_every_flag_stands(number):
+    today = {f"{script} {flag}": value for script in SCRIPTS[number] for flag, value in release.flags(script).items()}
+    for flag, old in stored(number, "flags").items():
         new = today[flag]
         nargs = "+" if flag == "eval_transfer --checkpoint" else old["nargs"]  # the next test has the single one
         assert (new["dest"], new["nargs"]) == (old["dest"], nargs), flag
@@ -72,66 +77,68 @@ def test_a_single_checkpoint_is_still_a_string(words):
 
 @pytest.mark.parametrize("name", RESNETS)
 def test_resnet_checkpoints_keep_their_layout(name):
-    assert release.resnet_layout(name) == stored("resnets")[name]
+    assert release.resnet_layout(name) == stored(1, "resnets")[name] == stored(2, "resnets")[name]
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stored_run_opens_scores_and_resumes_as_it_did(name, no_pictures, capsys):
-    expected, before = stored("runs")[name], checkpoint(STORED / name)
-    torch.testing.assert_close(release.features(STORED / name), expected["features"], atol=1e-4, rtol=1e-4)
+@STORED_RUNS
+def test_a_stored_run_opens_scores_and_resumes_as_it_did(number, name, no_pictures, capsys):
+    folder, command = STORED[number] / name, RUNS[number][name]
+    expected, before = stored(number, "runs")[name], checkpoint(folder)
+    torch.testing.assert_close(release.features(folder), expected["features"], atol=1e-4, rtol=1e-4)
 
     release.write_data()
-    shutil.copytree(STORED / name, "run")
+    shutil.copytree(folder, "run")
     results = json.loads(Path("run/results.json").read_text())
-    again = run(RUNS[name], "--out run --resume --epochs 1")
-    if name == "simclr":  # the others have so few test images that a tie, which rounding breaks, moves their score
+    again = run(command, "--out run --resume --epochs 1")
+    if (number, name) == (1, "simclr"):  # the others have so few test images that a tie moves their score
         assert again["knn_top1"] == pytest.approx(results["knn_top1"], abs=0.01)
     assert again.get("partitions") == results.get("partitions")
 
-    run(RUNS[name], "--out run --resume --epochs 2")
+    run(command, "--out run --resume --epochs 2")
     first, second = log("run")
     assert first == before["log"][0]
-    decoded_anew = name == "discont"  # format 1 read its 12-bit scans as nearly black
+    decoded_anew = (number, name) == (1, "discont")  # format 1 read its 12-bit scans as nearly black
     assert ("now decode differently" in capsys.readouterr().out) == decoded_anew
     for key, value in {} if decoded_anew else expected["second_epoch"].items():
         assert second[key] == pytest.approx(value, rel=2e-3, abs=1e-5), key
-    if "sides" in before["state"]:
-        assert torch.equal(checkpoint("run")["state"]["sides"], before["state"]["sides"])
+    for key in {"sides", "firmness", "subsets", "cosines"} & set(before["state"]):
+        assert torch.equal(checkpoint("run")["state"][key], before["state"][key])
 
 
 def test_a_run_of_format_1_keeps_its_settings_through_every_resume(no_pictures):
     release.write_data()
-    shutil.copytree(STORED / "moco", "run")
-    assert "--penalty-temperature was None" in refused(RUNS["moco"], "--out run --resume --penalty-temperature 0.5")
+    shutil.copytree(STORED[1] / "moco", "run")
+    assert "--penalty-temperature was None" in refused(RUNS[1]["moco"], "--out run --resume --penalty-temperature 0.5")
     for epochs in (2, 3):
-        run(RUNS["moco"], "--out run --resume --epochs", epochs)
+        run(RUNS[1]["moco"], "--out run --resume --epochs", epochs)
     saved = checkpoint("run")
-    assert saved["format"] == 2 and saved["settings"]["penalty_temperature"] is None
+    assert saved["format"] == common.FORMAT and saved["settings"]["penalty_temperature"] is None
     assert not saved["settings"]["whole_crops"] and Path("run/partitions.csv").read_text().startswith(
         "file,partition_1,"
     )
 
 
-def test_a_run_of_format_1_does_not_resume_on_other_files():
+@RELEASES
+def test_a_stored_run_does_not_resume_on_other_files(number):
     release.write_data()
-    shutil.copytree(STORED / "discont", "run")
+    shutil.copytree(STORED[number] / "discont", "run")
     for path in Path("scans/ant").iterdir():
         shutil.copy("scans/bee/1.png", path)
-    assert "other images" in refused(RUNS["discont"], "--out run --resume")
+    assert "other images" in refused(RUNS[number]["discont"], "--out run --resume")
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_program_may_train_with_the_args_of_the_release(name, no_pictures):
+@STORED_RUNS
+def test_a_program_may_train_with_the_args_of_the_release(number, name, no_pictures):
     """They lack every flag that has come since."""
     release.write_data()
-    before = checkpoint(STORED / name)
+    before = checkpoint(STORED[number] / name)
     args = common.Args(**before["settings"] | {"out": "run"})
     importlib.import_module(args.script).train(args, common.load_data(args))
     first = log("run")[0]
-    if name == "mix":  # its weights start differently, but its adversarial term still counts in full
+    if (number, name) == (1, "mix"):  # its weights start differently, but its adversarial term still counts in full
         terms = 10 * first["cycle"] + 10 * first["reconstruction"] + first["adversarial"] + first["classifier"]
         assert first["loss"] == pytest.approx(terms, rel=1e-4)
-    elif name != "discont" and "--partition-start" not in RUNS[name]:  # a search amplifies rounding
+    elif (number, name) != (1, "discont") and "partition" not in args:  # a search amplifies rounding
         assert first["loss"] == pytest.approx(before["log"][0]["loss"], rel=2e-3)
     assert checkpoint("run")["encoder"].keys() == before["encoder"].keys()
 
