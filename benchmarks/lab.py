@@ -1,12 +1,14 @@
 """Runs the scripts' commands, each once, and prints their results as Markdown tables."""
 
 import argparse
+import functools
 import hashlib
 import importlib
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,17 @@ from unittest import mock
 import numpy as np
 from filelock import FileLock, Timeout
 
+import common
 from benchmarks.searches import SEARCHES
 
 Result = dict[str, Any]
+PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
 
 
 class Lab:
-    """Runs commands such as "vaes --model tc", each once, in a folder named after the command.
+    """Runs commands such as "vaes --model tc", each once, in a folder named after the precision and the command.
 
+    Beside each folder, a log holds the command, the commit that ran it and what it printed.
     The flag `--search NAME` is none of the script's: it puts that one of SEARCHES in place of the script's search.
     """
 
@@ -34,7 +39,7 @@ class Lab:
 
     def folder(self, command: str) -> Path:
         words = re.sub(r"\W+", "-", re.sub(r"\S*/", "", command))[:150]
-        return Path(self.args.out) / f"{words}-{hashlib.sha256(command.encode()).hexdigest()[:8]}"
+        return Path(self.args.out, self.args.precision) / f"{words}-{hashlib.sha256(command.encode()).hexdigest()[:8]}"
 
     def checkpoint(self, command: str) -> str:
         return f"--checkpoint {shlex.quote(str(self.folder(command)))}"
@@ -47,23 +52,56 @@ class Lab:
         script, *flags = shlex.split(command.replace(search[0], "") if search else command)
         flags += ["--out", str(out), *["--data-dir", self.args.data_dir] * (script != "nico_ood")]
         if "--checkpoint" not in flags:
-            flags = ["--resume", "--eval-every", "0", "--precision", self.args.precision, *flags]
+            flags = ["--precision", self.args.precision, *flags]
+        if "--checkpoint" not in flags and not script.startswith("benchmarks."):
+            flags = ["--resume", "--eval-every", "0", *flags]
         else:
             (out / "config.json").unlink(missing_ok=True)  # left by an evaluation that was stopped
         print(f"running {command}", flush=True)
         with open(f"{out}.log", "a") as log, redirect_stdout(log), redirect_stderr(log), ExitStack() as stack:
+            print(f"{command}\nat commit {commit()}")
             if search:
                 stack.enter_context(mock.patch("simclr_ipirm.find_partition", SEARCHES[search[1]]))
             importlib.import_module(script).main(flags)
 
     def run(self, arms: Mapping[str, Sequence[str]]) -> dict[str, list[Result]]:
         """The results of each arm's commands. What another copy is running is passed over, then waited for."""
-        Path(self.args.out).mkdir(parents=True, exist_ok=True)
+        Path(self.args.out, self.args.precision).mkdir(parents=True, exist_ok=True)
         for timeout in (0, -1):
             for command in (command for commands in arms.values() for command in commands):
                 with suppress(Timeout), FileLock(f"{self.folder(command)}.lock", timeout):
                     self.execute(command)
         return {arm: [json.loads((self.folder(c) / "results.json").read_text()) for c in arms[arm]] for arm in arms}
+
+
+@functools.cache
+def commit() -> str:
+    """That of this checkout, marked if its files have changed."""
+    with suppress(OSError, subprocess.CalledProcessError):
+        describe = ["git", "describe", "--always", "--dirty"]
+        return subprocess.check_output(describe, cwd=Path(__file__).parent, text=True).strip()
+    return "unknown"
+
+
+Studies = Mapping[str, Callable[[Lab], None]]
+
+
+def make_parser(doc: str | None, studies: Studies, out: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=doc, formatter_class=common.Parser.Formatter)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(studies))
+    parser.add_argument("--out", default=out, help="where the runs are kept")
+    parser.add_argument("--data-dir", default=common.default_data_dir(), help="where named data sets are kept")
+    parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="of the trainers")
+    return parser
+
+
+def run_studies(parser: argparse.ArgumentParser, studies: Studies, argv: common.Argv = None) -> None:
+    args = parser.parse_args(argv)
+    if unknown := [name for name in args.studies if name not in studies]:
+        parser.error(f"there is no study {unknown[0]!r}; choose from {', '.join(studies)}")
+    Path(args.out).mkdir(parents=True, exist_ok=True)
+    for name in args.studies or studies:
+        studies[name](Lab(args))
 
 
 def seeded(arms: Mapping[str, str], base: str, seeds: Sequence[int]) -> dict[str, list[str]]:

@@ -1,28 +1,20 @@
-"""RandBits-MNIST: how much of the digit is learned when a few random bits already tell the images apart?
+"""One run of RandBits: how much of the image is learned when a few random bits already tell the images apart?
 
 Chen, Luo and Li, "Intriguing Properties of Contrastive Losses", NeurIPS 2021. Each image gets b more channels, each a
-constant 0 or 1 that no augmentation touches. The encoder, crops, optimiser and score are those of the authors' notebook
-randbits_mnist.ipynb. The losses and searches are the scripts' own, which take negatives from both views, where the
-notebook takes them from the other view alone.
+constant 0 or 1 that no augmentation touches. The scripts read only three channels, so this has a loop of its own. The
+encoder, crops, optimiser and score are those of the authors' notebook randbits_mnist.ipynb. The losses and searches are
+the scripts', which take negatives from both views, where the notebook takes them from the other view alone.
 
-  python -m benchmarks.randbits            the tables and the plot, scored on test images
-  python -m benchmarks.randbits small      a smaller version for tuning, scored on validation images
-
-Finished runs are kept in --out, so a stopped benchmark goes on where it was.
+  python -m benchmarks.randbits --bits 20 --method simclr --lambda-change 300
+  python -m benchmarks.randbits --bits 8 --method kway --dataset cifar10
 """
 
 import argparse
-import json
-import math
-import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -30,52 +22,63 @@ from torch import Tensor, nn
 import common
 import kway_ipirm
 import simclr_ipirm
-from benchmarks.lab import cell
 from common import Args
 
 View = Callable[[Tensor], Tensor]
-Result = dict[str, float]
-Runs = list[Result]  # one for each seed
+SMALL_COUNT, SMALL_SIDE = 12_000, 15  # the training images of the small version, and their side
 
-# ---- One run ---------------------------------------------------------------------------------------------------------
-
-
-@dataclass(frozen=True)
-class Setting:
-    method: str  # pixels, untrained, simclr, ipirm, random (groups) or kway
-    bits: int = 10
-    seed: int = 0
-    temperature: float = 0.05
-    lambda1: float = 0.2
-    subset_size: int = 20
-    group_size: int = 20
-    partition_every: int = 10  # the first search follows the first epoch
-    epochs: int = 10
-    small: bool = False  # a fifth of the images and of the batch, at 15 px, scored on validation images
+# ---- Data ------------------------------------------------------------------------------------------------------------
 
 
 class Images(NamedTuple):
     images: Tensor  # N×C×H×W
-    bits: Tensor  # N×b zeros and ones
+    bits: Tensor  # N×b zeros and ones. They follow the seed, and are the same for every method.
     labels: Tensor  # N
 
 
-def load_digits(setting: Setting, args: Args) -> tuple[Images, Images]:
-    """The training images and those to score on. The bits follow the seed, and are the same for every method."""
+def load_digits(args: Args) -> tuple[Images, Images]:
+    """MNIST's training images, and those to score on."""
     data = common.load_cmnist(argparse.Namespace(data_dir=args.data_dir, colour_bias=None, test_colour_bias=None))
     assert data.val and data.test
-    generator = torch.Generator().manual_seed(setting.seed)
+    generator = torch.Generator().manual_seed(args.seed)
 
     def digits(*splits: common.Split) -> Images:
         images = torch.cat([split.images().amax(1, keepdim=True) for split in splits]) / 255  # without their colour
-        if setting.small:
-            images = F.interpolate(images, (15, 15), mode="bilinear", antialias=True)
-        bits = torch.randint(2, (len(images), setting.bits), generator=generator).float()
+        if args.small:
+            images = F.interpolate(images, (SMALL_SIDE, SMALL_SIDE), mode="bilinear", antialias=True)
+        bits = torch.randint(2, (len(images), args.bits), generator=generator).float()
         return Images(images, bits, torch.cat([torch.from_numpy(split.factors["digit"]) for split in splits]))
 
-    if setting.small:
-        return digits(data.train.sample(len(data.train) * 6 // 25)), digits(data.val)
-    return digits(data.train, data.val), digits(data.test)
+    train = [data.train] if args.validation else [data.train, data.val]
+    if args.small:
+        train = [data.train.sample(SMALL_COUNT)]
+    return digits(*train), digits(data.val if args.validation else data.test)
+
+
+def crop(images: Tensor) -> Tensor:
+    side = images.shape[-1]
+    boxes = common.crop_boxes(torch.rand(len(images), 22), side, side, min_area=0.5)
+    return common.resized_crop(images, boxes, side)
+
+
+def load_photos(args: Args) -> tuple[Images, Images]:
+    """uint8 training images, and the images to score on as the encoder takes them."""
+    parser = common.Parser("randbits", None)
+    parser.add_data_flags()
+    flags = ["--dataset", args.dataset, "--data-dir", args.data_dir, "--limit", str(SMALL_COUNT)]
+    data = common.load_data(parser.parse([*flags, "--validation"] if args.validation else flags))
+    assert data.test and data.label
+    generator = torch.Generator().manual_seed(args.seed)
+
+    def with_bits(split: common.Split, label: str) -> Images:
+        bits = torch.randint(2, (len(split), args.bits), generator=generator).float()
+        return Images(split.images(), bits, torch.tensor(split.factors[label]))
+
+    train, test = with_bits(data.train, data.label), with_bits(data.test, data.label)
+    return train, test._replace(images=common.plain_view(test.images, SMALL_SIDE))
+
+
+# ---- Model -----------------------------------------------------------------------------------------------------------
 
 
 class Network(nn.Module):
@@ -126,52 +129,51 @@ class _Pixels(nn.Module):
         return features, features
 
 
-def crop(images: Tensor) -> Tensor:
-    side = images.shape[-1]
-    boxes = common.crop_boxes(torch.rand(len(images), 22), side, side, min_area=0.5)
-    return common.resized_crop(images, boxes, side)
+# ---- Training --------------------------------------------------------------------------------------------------------
 
 
-def search(setting: Setting, z1: Tensor, z2: Tensor) -> Tensor:
+def search(z1: Tensor, z2: Tensor, args: Args) -> Tensor:
     """A subset number for each image."""
-    if setting.method == "ipirm":
-        risk = partial(simclr_ipirm.search_risks, penalty_temperature=0.5)
-        return simclr_ipirm.find_partition(z1, z2, temperature=setting.temperature, risk=risk)
-    if setting.method == "random":
-        return torch.randperm(len(z1)) // setting.subset_size
-    return kway_ipirm.find_subsets(kway_ipirm.mean_view(z1, z2), setting.subset_size).subset
+    if args.method == "ipirm":
+        return simclr_ipirm.find_partition(z1, z2, temperature=args.temperature, penalty_temperature=0.5)
+    if args.method == "random":
+        return torch.randperm(len(z1)) // args.subset_size
+    return kway_ipirm.find_subsets(kway_ipirm.mean_view(z1, z2), args.subset_size).subset
 
 
-def contrastive_loss(setting: Setting, z1: Tensor, z2: Tensor, subsets: Tensor) -> Tensor:
-    """The method's loss on one batch. subsets: B×P, for the partitions so far."""
-    if setting.method == "ipirm":
-        risk = partial(simclr_ipirm.subset_risks, temperature=setting.temperature, penalty_temperature=0.5)
-        return simclr_ipirm.ipirm_loss(z1, z2, subsets, risk, setting.lambda1)[0]
-    group_size = setting.group_size if subsets.shape[1] else None
-    return kway_ipirm.kway_loss(z1, z2, group_size, setting.temperature, setting.lambda1)[0]
+def contrastive_loss(z1: Tensor, z2: Tensor, subsets: Tensor, args: Args) -> Tensor:
+    """The method's loss on one batch. subsets: B×1, or B×0 before the search."""
+    if args.method == "change":
+        return z1.new_zeros(())
+    if args.method == "ipirm":
+        risk = partial(simclr_ipirm.subset_risks, temperature=args.temperature, penalty_temperature=0.5)
+        return simclr_ipirm.ipirm_loss(z1, z2, subsets, risk, args.lambda1)[0]
+    group_size = args.subset_size if subsets.shape[1] else None
+    return kway_ipirm.kway_loss(z1, z2, group_size, args.temperature, args.lambda1)[0]
 
 
-def train_and_score(setting: Setting, train: Images, test: Images, view: View, args: Args) -> Result:
+def train_and_score(train: Images, test: Images, view: View, args: Args) -> dict[str, float]:
     """Two accuracies, and the CPU seconds of training. `view` augments; `test` is as the encoder takes it.
 
     `accuracy` is the notebook's: that of a linear layer which is trained alongside, on detached features. That layer is
     far from converged, so `fitted` is that of logistic regression on the final features of 10,000 views.
     """
-    start, batch_size = time.process_time(), 200 if setting.small else 1000
-    common.seed(setting.seed)
+    start, batch_size = time.process_time(), 200 if args.small else 1000
+    common.seed(args.seed)
     network: _Pixels | Network
-    if setting.method == "pixels":
-        network, width = _Pixels(), test.images[0].numel() + setting.bits
+    if args.method == "pixels":
+        network, width = _Pixels(), test.images[0].numel() + args.bits
     else:
-        network, width = Network(test.images.shape[1], setting.bits, test.images.shape[-1]), 128
+        network, width = Network(test.images.shape[1], args.bits, test.images.shape[-1]), 128
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.requires_grad_(args.method != "untrained")
     classifier = nn.Linear(width, 10)
     nn.init.xavier_uniform_(classifier.weight)
     nn.init.zeros_(classifier.bias)
-    network.requires_grad_(setting.method != "untrained")
-    optimizer = torch.optim.Adam([*network.parameters(), *classifier.parameters()], 1e-3, eps=1e-7, fused=True)
-    steps = setting.epochs * len(train.images) // batch_size
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    change = nn.Linear(width, kway_ipirm.thumbnail(test.images[:1]).numel(), bias=False)  # the view-change term's layer
+    parameters = [*network.parameters(), *classifier.parameters(), *change.parameters()]
+    optimizer = torch.optim.Adam(parameters, 1e-3, eps=1e-7, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.epochs * len(train.images) // batch_size)
 
     def encode(images: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
         with common.autocast(args):
@@ -182,25 +184,29 @@ def train_and_score(setting: Setting, train: Images, test: Images, view: View, a
         batches = zip(train.images.split(200), train.bits.split(200), strict=True)
         return torch.cat([encode(view(images), bits)[1] for images, bits in batches])
 
-    subsets = torch.zeros(len(train.images), 0, dtype=torch.long)  # N×P
-    for epoch in range(setting.epochs):
-        if setting.method in ("ipirm", "random", "kway") and epoch >= 1 and (epoch - 1) % setting.partition_every == 0:
+    subsets = torch.zeros(len(train.images), 0, dtype=torch.long)
+    for epoch in range(args.epochs):
+        if epoch == args.partition_start and args.method in ("ipirm", "random", "kway"):
             network.eval()
-            subsets = torch.cat([subsets, search(setting, project(), project())[:, None]], 1)
+            subsets = search(project(), project(), args)[:, None]  # N×1
 
         network.train()
-        if subsets.shape[1] and setting.method != "ipirm":
-            chosen = subsets[:, torch.randint(subsets.shape[1], ())]
-            order = kway_ipirm.grouped_order(chosen, batch_size, setting.group_size)
+        if subsets.shape[1] and args.method != "ipirm":
+            order = kway_ipirm.grouped_order(subsets[:, 0], batch_size, args.subset_size)
         else:
             order = torch.randperm(len(train.images))
         for index in order.split(batch_size):
             images, bits = train.images[index], train.bits[index]
-            features, z1 = encode(view(images), bits)
-            loss = F.cross_entropy(classifier(features.detach()), train.labels[index])
-            if isinstance(network, Network) and setting.method != "untrained":
-                _, z2 = encode(view(images), bits)
-                loss = loss + 2 * contrastive_loss(setting, z1, z2, subsets[index])  # the notebook sums both directions
+            x1 = view(images)
+            f1, z1 = encode(x1, bits)
+            loss = F.cross_entropy(classifier(f1.detach()), train.labels[index])
+            if isinstance(network, Network) and args.method != "untrained":
+                x2 = view(images)
+                f2, z2 = encode(x2, bits)
+                method = contrastive_loss(z1, z2, subsets[index], args)
+                if args.lambda_change:
+                    method = method + args.lambda_change * kway_ipirm.change_loss(change(f1 - f2), x1, x2)
+                loss = loss + 2 * method  # the notebook sums both directions
                 loss = loss + 1e-4 * sum(weight.square().sum() for weight in network.weights())
             optimizer.zero_grad()
             loss.backward()
@@ -221,183 +227,46 @@ def train_and_score(setting: Setting, train: Images, test: Images, view: View, a
     return accuracies | {"seconds": seconds}
 
 
-def kept(setting: Setting, folder: Path, run: Callable[[], Result], args: Args) -> Runs:
-    """What `run` gives, or gave earlier for this setting. Empty if it has not been run and --finished is set."""
-    name = "-".join(f"{key}={value}" for key, value in asdict(setting).items())
-    path = folder / f"{name}.json"
-    if not path.exists():
-        if args.finished:
-            return []
-        folder.mkdir(parents=True, exist_ok=True)
-        print(f"running {name}", file=sys.stderr, flush=True)
-        common.write_json(path, run())
-    return [json.loads(path.read_text())]
+# ---- Flags and main --------------------------------------------------------------------------------------------------
+
+METHODS = ("pixels", "untrained", "simclr", "ipirm", "random", "kway", "change")
 
 
-def results(setting: Setting, args: Args, seeds: int = 1) -> Runs:
-    def run(seeded: Setting) -> Result:
-        return train_and_score(seeded, *load_digits(seeded, args), crop, args)
-
-    runs = []
-    for seed in range(seeds):
-        seeded = replace(setting, seed=seed)
-        runs += kept(seeded, Path(args.out) / args.precision, partial(run, seeded), args)
-    return runs
-
-
-# ---- The tables and the plot -----------------------------------------------------------------------------------------
-
-BITS = (0, 5, 10, 15, 20)
-PUBLISHED = (0.900, 0.706, 0.330, 0.143, 0.103)  # the notebook's SimCLR, at the best of τ = 0.05, 0.1 and 0.2
-SIMCLR = {f"SimCLR, τ = {tau}": Setting("simclr", temperature=tau) for tau in (0.05, 0.02)}  # none higher did better
-KWAY = Setting("kway", lambda1=0.5, subset_size=10, group_size=10)
-STRONG = Setting("kway", lambda1=10.0)
-REQUIRED = {0: -0.02, 10: 0.20, 15: 0.10}  # bits: KWAY's least lead over the better SimCLR
-LONGER = 13  # the epochs that give SimCLR at least KWAY's time, unless the timings ask for more
-AIMS = {10: 0.80, 20: 0.50}  # bits: accuracy
-
-# The small version's runs, and the numbers of bits that each was tried at.
-_SMALL_BITS = (0, 3, 8, 13, 18)
-_TRIED = {
-    "SimCLR, τ = 0.1": (Setting("simclr", temperature=0.1), _SMALL_BITS),
-    **{name: (setting, _SMALL_BITS) for name, setting in SIMCLR.items()},
-    "k-way: τ = 0.05, λ₁ = 0.5, subsets of 10, one search": (KWAY, (0, 8, 13, 18)),
-    "a search every 3 epochs": (replace(KWAY, partition_every=3), (8,)),
-    "a search every epoch": (replace(KWAY, partition_every=1), (8,)),
-    "λ₁ = 0": (replace(KWAY, lambda1=0.0), (8,)),
-    "λ₁ = 3": (replace(KWAY, lambda1=3.0), (0, 8)),
-    "λ₁ = 10": (replace(KWAY, lambda1=10.0), (0, 8, 13)),
-    "k-way: τ = 0.05, λ₁ = 10, subsets of 20, one search": (STRONG, (0, 8, 18)),
-    "subsets of 40": (replace(STRONG, subset_size=40, group_size=40), (8,)),
-    "subsets of 4": (replace(STRONG, subset_size=4, group_size=4), (18,)),
-    "subsets of 2": (replace(STRONG, subset_size=2, group_size=2), (18,)),
-    "τ = 0.02": (replace(STRONG, temperature=0.02), (8, 18)),
-    "λ₁ = 5": (replace(STRONG, lambda1=5.0), (8,)),
-    "λ₁ = 30": (replace(STRONG, lambda1=30.0), (8, 18)),
-    "random groups": (replace(STRONG, method="random"), (8, 18)),
-}
-
-
-def mean(runs: Runs, score: str = "accuracy") -> float:
-    return float(np.mean([run[score] for run in runs])) if runs else math.nan
-
-
-def summary(runs: Runs, score: str = "accuracy") -> str:
-    """The mean, with the standard deviation if there are several seeds."""
-    return cell([run[score] for run in runs]) if runs else "not run"
-
-
-def show(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(f"\n| | {' | '.join(columns)} |\n|{' --- |' * (1 + len(columns))}")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
-
-
-def at_bits(setting: Setting, bits: int, args: Args) -> Runs:
-    """Only 10 bits has more than one seed."""
-    return results(replace(setting, bits=bits), args, args.seeds if bits == 10 else 1)
-
-
-def against_bits(args: Args) -> None:
-    rows = SIMCLR | {"k-way IP-IRM": KWAY, "k-way IP-IRM, λ₁ = 10": STRONG}
-    runs = {name: [at_bits(setting, bits, args) for bits in BITS] for name, setting in rows.items()}
-    control = {bits: summary(at_bits(replace(STRONG, method="random"), bits, args)) for bits in (10, 20)}
-    lines = [["SimCLR, as published", *(f"{accuracy:.3f}" for accuracy in PUBLISHED)]]
-    lines += [[name, *map(summary, row)] for name, row in runs.items()]
-    lines += [["random groups, λ₁ = 10", *(control.get(bits, "") for bits in BITS)]]
-    show([f"{bits} bits" for bits in BITS], lines)
-
-    means = {name: np.array([mean(r) for r in row]) for name, row in runs.items()}
-    curves = {"SimCLR, the better τ": np.fmax(*(means.pop(name) for name in SIMCLR)), **means}
-    simclr, kway, strong = (dict(zip(BITS, curve, strict=True)) for curve in curves.values())
-    print()
-    for bits, least in REQUIRED.items():
-        report(f"lead over SimCLR at {bits} bits", kway[bits] - simclr[bits], least)
-    for bits, least in AIMS.items():
-        report(f"accuracy at {bits} bits", kway[bits], least)
-        report(f"accuracy at {bits} bits with λ₁ = 10", strong[bits], least)
-    draw(Path(args.plot or Path(args.out) / "randbits.png"), curves)
-
-
-def report(what: str, value: float, least: float) -> None:
-    if not math.isnan(value):
-        print(f"{what}: {value:.3f}  (at least {least:g}, {'met' if value >= least else 'MISSED'})")
-
-
-def draw(path: Path, curves: Mapping[str, np.ndarray]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with common.figure(path, 6.4, 3.8) as canvas:
-        axes = canvas.add_subplot(title="RandBits-MNIST: learning digits despite a shortcut", ylim=(0, 1), xticks=BITS)
-        axes.set(xlabel="random bits added to each image", ylabel="digit accuracy on test images")
-        colours = ("#d55e00", "#0072b2", "#56b4e9")
-        for (name, curve), colour, marker in reversed(list(zip(curves.items(), colours, "so^", strict=True))):
-            known = ~np.isnan(curve)
-            axes.plot(np.array(BITS)[known], curve[known], marker=marker, color=colour, label=name)
-        axes.plot(BITS, PUBLISHED, ".--", color="grey", label="SimCLR, as published", zorder=1)
-        axes.axhline(0.1, color="grey", linestyle=":", linewidth=0.8)
-        axes.text(0, 0.11, "chance", color="grey")
-        axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 0.16))
-
-
-def controls(args: Args) -> None:
-    """What else might explain the gain at 10 bits. The SimCLR to beat is the better of the two."""
-    name = max(SIMCLR, key=lambda name: np.nan_to_num(mean(at_bits(SIMCLR[name], 10, args))))
-    simclr = SIMCLR[name]
-    rows = {
-        "raw pixels": Setting("pixels"),
-        "untrained encoder": Setting("untrained"),
-        name: simclr,
-        "IP-IRM at that τ": replace(simclr, method="ipirm", partition_every=5),
-        "random groups": replace(KWAY, method="random"),
-        "k-way IP-IRM": KWAY,
-        "random groups, λ₁ = 10": replace(STRONG, method="random"),
-        "k-way IP-IRM, λ₁ = 10": STRONG,
-    }
-    runs = {row: at_bits(setting, 10, args) for row, setting in rows.items()}
-    if runs["k-way IP-IRM"] and runs[name]:
-        ratio = mean(runs["k-way IP-IRM"], "seconds") / mean(runs[name], "seconds")
-        epochs = max(LONGER, math.ceil(simclr.epochs * ratio))
-        runs[f"SimCLR, {epochs} epochs"] = at_bits(replace(simclr, epochs=epochs), 10, args)
-    lines = [
-        [row, summary(r), summary(r, "fitted"), f"{mean(r, 'seconds'):.0f}", str(len(r))]
-        for row, r in runs.items()
-        if r
-    ]
-    show(["accuracy", "fitted probe", "CPU seconds", "seeds"], lines)
-
-
-def tuning(args: Args) -> None:
-    """With a fifth of the images, two bits fewer make about as many images share their bits."""
-    lines = []
-    for name, (setting, tried) in _TRIED.items():
-        cells = {bits: summary(results(replace(setting, bits=bits, small=True), args)) for bits in tried}
-        lines.append([name, *(cells.get(bits, "") for bits in _SMALL_BITS)])
-    show([f"{bits} bits" for bits in _SMALL_BITS], lines)
-
-
-def make_parser(doc: str | None, out: str, seeds: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=doc, formatter_class=common.Parser.Formatter)
-    parser.set_defaults(device="cpu")
+def parse_args(argv: common.Argv = None) -> Args:
+    parser = common.Parser("randbits", __doc__)
     add = parser.add_argument
-    add("--out", default=out, help="where finished runs are kept")
+    add("--method", choices=METHODS, default="simclr", help="random is k-way on random groups; change, the term alone")
+    add("--bits", type=common.WHOLE, default=10, help="random bits added to each image")
+    add("--dataset", default="mnist", help="or photos of ten classes, which get --small and SimCLR's augmentation")
     add("--data-dir", default=common.default_data_dir(), help="where named data sets are kept")
-    add("--precision", choices=("bf16", "fp32"), default="bf16", help="the encoder's; on older CPUs fp32 is faster")
-    add("--seeds", type=common.COUNT, default=seeds, help="for the figures that have several")
-    add("--finished", action="store_true", help="show the runs that are finished, and start no other")
-    return parser
+    add("--small", action="store_true", help="a fifth of the images and of the batch, at 15 px")
+    add("--validation", action="store_true", help="score on validation images and leave the test set unseen")
+    add("--epochs", type=common.COUNT, default=10, help="passes over the training images")
+    add("--temperature", type=common.TEMPERATURE, default=0.05, help="τ")
+    add("--lambda1", type=common.WEIGHT, default=0.5, help="λ₁, the penalty's weight")
+    add("--subset-size", type=common.BATCH, default=10, help="images in a subset and in a group")
+    add("--partition-start", type=common.WHOLE, default=1, help="epochs before the one search")
+    add("--lambda-change", type=common.WEIGHT, default=0.0, help="the view-change term's weight")
+    parser.set_defaults(device="cpu")
+    args = parser.parse(argv)
+    if args.device != "cpu":
+        parser.error("this loop runs on a CPU")
+    if args.method == "change" and not args.lambda_change:
+        parser.error("--method change needs a --lambda-change")
+    args.small = args.small or args.dataset != "mnist"
+    return args
 
 
 @common.command
 def main(argv: common.Argv = None) -> None:
-    parser = make_parser(__doc__, "runs/randbits", seeds=3)
-    parser.add_argument("version", nargs="?", choices=("full", "small"), default="full", help="small is for tuning")
-    parser.add_argument("--plot", help="the picture to write (default: randbits.png in --out)")
-    args = parser.parse_args(argv)
-    if args.version == "small":
-        tuning(args)
+    args = parse_args(argv)
+    common.check_out(args)
+    if args.dataset == "mnist":
+        results = train_and_score(*load_digits(args), crop, args)
     else:
-        against_bits(args)
-        controls(args)
+        results = train_and_score(*load_photos(args), common.Augment(SMALL_SIDE, crop_area=0.2), args)
+    common.write_json(common.claim_out(args) / "results.json", results)
+    common.say(common.table(list(results.items())))
 
 
 if __name__ == "__main__":

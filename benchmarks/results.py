@@ -6,7 +6,6 @@
 Several copies may run at once and share the work. Each study prints its tables as Markdown.
 """
 
-import argparse
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,9 +15,8 @@ from PIL import Image
 
 import common
 import simclr_ipirm
-from benchmarks.lab import Lab, seeded, show
+from benchmarks.lab import PROBES, Lab, make_parser, run_studies, seeded, show
 
-PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
 DIGITS = "--dataset cmnist --image-size 14 --limit 10000 --epochs 20 --batch-size 256"
 _ONE_STILL_EPOCH = "simclr_ipirm --partition none --epochs 1 --lr 1e-12"  # it sets BatchNorm's statistics alone
 _FLOORS = {"untrained encoder": _ONE_STILL_EPOCH, "raw pixels": f"{_ONE_STILL_EPOCH} --arch pixels"}
@@ -206,19 +204,11 @@ STUDIES: dict[str, Callable[[Lab], None]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=common.Parser.Formatter)
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
-    parser.add_argument("--out", default="runs/results", help="where the runs are kept")
-    parser.add_argument("--data-dir", default=common.default_data_dir(), help="where named data sets are kept")
-    parser.add_argument("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of the trainers")
+    parser = make_parser(__doc__, STUDIES, out="runs/results")
     for name in ("cifar10", "dsprites", "sprites", "cars3d"):
         parser.add_argument(f"--{name}", default=name, help="a folder or .npz to use in its place")
     parser.add_argument("--photos", default="flowers102", help="the photos of the transfer study")
-    args = parser.parse_args()
-    if unknown := [name for name in args.studies if name not in STUDIES]:
-        parser.error(f"there is no study {unknown[0]!r}; choose from {', '.join(STUDIES)}")
-    for name in args.studies or STUDIES:
-        STUDIES[name](Lab(args))
+    run_studies(parser, STUDIES)
 
 
 if __name__ == "__main__":
