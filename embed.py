@@ -14,10 +14,13 @@ Row i of each array describes the same image, and the rows run through train, va
   torchrun --nproc_per_node=4 embed.py --checkpoint runs/stl10 --dataset stl10
 """
 
+from __future__ import annotations
+
+from argparse import Namespace as Args
+
 import numpy as np
 
 import common
-from common import Args
 
 BLOCK = 16_384  # images whose features a rank holds at a time
 
@@ -72,18 +75,18 @@ def parse_args(argv: common.Argv = None) -> Args:
     return parser.parse(argv)
 
 
-@common.command
 def main(argv: common.Argv = None) -> None:
-    args = parse_args(argv)
-    common.check_out(args, "embeddings.npz")
-    encoder = common.open_checkpoint(args.checkpoint, args)
-    data = common.load_data_for(args.checkpoint, args)
-    features = encode(encoder, data, args)
-    if common.rank() == 0:
-        path = common.claim_out(args) / "embeddings.npz"
-        with common.atomic(path) as file:
-            np.savez(file, allow_pickle=False, features=features, **describe(data, args))
-        common.say(f"{len(features):,} images × {encoder.dim} features are in {path}")
+    with common.as_command(argv):
+        args = parse_args(argv)
+        common.check_out(args, "embeddings.npz")
+        encoder = common.open_checkpoint(args.checkpoint, args)
+        data = common.load_data_for(args.checkpoint, args)
+        features = encode(encoder, data, args)
+        if common.rank() == 0:
+            path = common.claim_out(args) / "embeddings.npz"
+            with common.atomic(path) as file:
+                np.savez(file, features=features, **describe(data, args))
+            common.say(f"{len(features):,} images × {encoder.dim} features are in {path}")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ Shapes: B images in a batch, C classes.
   torchrun --nproc_per_node=4 supervised.py --dataset cifar100 --mixup 0.5
 """
 
-# ==== Paste from here: the method needs torch alone ===================================================================
+from __future__ import annotations
 
+# ==== Paste from here: the method needs torch alone ===================================================================
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -40,12 +41,12 @@ def mixup_loss(logits: Tensor, labels: Tensor, partner_labels: Tensor, share: Te
 
 # ==== Paste to here ===================================================================================================
 
+from argparse import Namespace as Args
 from typing import Any
 
 from torch import nn
 
 import common
-from common import Args
 
 # ---- Model -----------------------------------------------------------------------------------------------------------
 
@@ -85,6 +86,7 @@ def learning_rate(epoch: int, args: Args) -> float:
 
 
 def train(args: Args, data: common.Data) -> None:
+    common.update_args(args)  # an older release's get the flags that have come since
     if not (data.label and data.labelled and data.test):
         raise common.UserError(
             f"{args.dataset} has no labelled classes. Use a folder per class, or a self-supervised script."
@@ -94,8 +96,7 @@ def train(args: Args, data: common.Data) -> None:
 
     common.seed(args.seed)
     model = Classifier(args, len(data.classes))
-    sync_batchnorm = common.setting(args, "sync_batchnorm")
-    net = common.distribute(model, args, sync_batchnorm)  # the model, wrapped to average gradients over the ranks
+    net = common.distribute(model, args, args.sync_batchnorm)  # the model, wrapped to average gradients over the ranks
     optimizer = torch.optim.Adam(model.parameters(), args.lr, weight_decay=args.weight_decay, fused=True)
     augment = common.Augment.from_args(args)
     run = common.Run(args, data, model, optimizer)  # with --resume, this restores both of them
@@ -140,10 +141,10 @@ def parse_args(argv: common.Argv = None) -> Args:
     return parser.parse(argv, common.VIEW_PRESETS, PRESETS)
 
 
-@common.command
 def main(argv: common.Argv = None) -> None:
-    args = parse_args(argv)
-    train(args, common.load_data(args))
+    with common.as_command(argv):
+        args = parse_args(argv)
+        train(args, common.load_data(args))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ Shapes: N images, B of them in a batch, V augmented views of each, C filters in 
   python visualize_filters.py --checkpoint hf:timm/resnet18.a1_in1k --dataset photos/ --layers layer4.1.conv1
 """
 
-# ==== Paste from here: the method needs torch and scikit-learn alone ==================================================
+from __future__ import annotations
 
+# ==== Paste from here: the method needs torch and scikit-learn alone ==================================================
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -113,10 +114,10 @@ def guided(net: nn.Module) -> Iterator[None]:
 # ==== Paste to here ===================================================================================================
 
 import itertools
+from argparse import Namespace as Args
 from pathlib import Path
 
 import common
-from common import Args, Encoder, UserError
 
 # ---- The three steps on an encoder's layers --------------------------------------------------------------------------
 
@@ -126,7 +127,7 @@ class Convolution(NamedTuple):
     before_relu: nn.Module  # the convolution itself, or its BatchNorm
 
 
-def convolutions(encoder: Encoder) -> dict[str, Convolution]:
+def convolutions(encoder: common.Encoder) -> dict[str, Convolution]:
     """By name: each convolution that feeds a ReLU directly, or through BatchNorm."""
     found = {}
     for prefix, parent in encoder.net.named_modules():
@@ -144,7 +145,7 @@ def convolutions(encoder: Encoder) -> dict[str, Convolution]:
 
 
 @torch.no_grad()
-def mean_responses(encoder: Encoder, data: common.Data, args: Args) -> dict[str, Tensor]:
+def mean_responses(encoder: common.Encoder, data: common.Data, args: Args) -> dict[str, Tensor]:
     """For each of --layers, 5×N×C: the responses to each plain image, then to four augmented views."""
     layers = [convolutions(encoder)[name] for name in args.layers]
     modules = [layer.before_relu for layer in layers]
@@ -173,14 +174,16 @@ class Study(NamedTuple):
 
 
 @torch.no_grad()
-def study_layer(encoder: Encoder, name: str, responses: Tensor, data: common.Data, args: Args) -> Study:
+def study_layer(encoder: common.Encoder, name: str, responses: Tensor, data: common.Data, args: Args) -> Study:
     layer = convolutions(encoder)[name]
     plain, augmented = responses[0], responses[1:]  # N×C, V×N×C
     examples = min(args.examples, len(data.train))
     sensitive = sensitivity(plain, augmented, examples)
     filters, kept = choose_filters(layer.conv.weight.cpu(), sensitive, args.drop, args.clusters, args.seed)
     if not filters:
-        raise UserError(f"no filter of layer {name} tells these images apart. Try other --layers or fewer --examples.")
+        raise common.UserError(
+            f"no filter of layer {name} tells these images apart. Try other --layers or fewer --examples."
+        )
 
     rows = []
     for index in filters:
@@ -233,39 +236,50 @@ def parse_args(argv: common.Argv = None) -> Args:
     return parser.parse(argv)
 
 
-def _choose_layers(encoder: Encoder, wanted: list[str] | None) -> list[str]:
+def _choose_layers(encoder: common.Encoder, wanted: list[str] | None) -> list[str]:
     names = list(convolutions(encoder))
     if not names:
-        raise UserError(f"this {encoder.spec.arch} encoder has no convolution with a ReLU. Train with --arch vgg16.")
+        raise common.UserError(
+            f"this {encoder.spec.arch} encoder has no convolution with a ReLU. Train with --arch vgg16."
+        )
     usual = ["17", "28"] if encoder.spec.arch == "vgg16" else [names[len(names) // 2], names[-1]]
     layers = list(dict.fromkeys(wanted or usual))
     if unknown := [name for name in layers if name not in names]:
-        raise UserError(f"{unknown[0]} is no convolution before a ReLU. Choose --layers from {', '.join(names)}.")
+        raise common.UserError(
+            f"{unknown[0]} is no convolution before a ReLU. Choose --layers from {', '.join(names)}."
+        )
     return layers
 
 
-def _load(args: Args) -> tuple[Encoder, common.Data]:
+def _load(args: Args) -> tuple[common.Encoder, common.Data]:
     encoder = common.open_checkpoint(args.checkpoint, args)
     args.layers = _choose_layers(encoder, args.layers)
     return encoder, common.load_data_for(args.checkpoint, args)
 
 
-@common.command
 def main(argv: common.Argv = None) -> None:
-    args = parse_args(argv)
-    common.check_out(args, "filters.png")
-    encoder, data = _load(args)
-    if common.rank() > 0:
-        return
-    responses = mean_responses(encoder, data, args)
-    studies = {name: study_layer(encoder, name, responses[name], data, args) for name in args.layers}
+    with common.as_command(argv):
+        args = parse_args(argv)
+        common.check_out(args, "filters.png")
+        encoder, data = _load(args)
+        if common.rank() > 0:
+            return
+        responses = mean_responses(encoder, data, args)
+        studies = {name: study_layer(encoder, name, responses[name], data, args) for name in args.layers}
 
-    out = common.claim_out(args)
-    common.write_json(out / "results.json", {"layers": {name: study.found for name, study in studies.items()}})
-    _draw(out / "filters.png", studies, min(args.examples, len(data.train)))
-    for name, study in studies.items():
-        common.say(f"{_title(name, study)}: {common.listing(study.found['filters'])}")
-    common.say(f"\nResults are in {out}")
+        out = common.claim_out(args)
+        common.write_json(out / "results.json", {"layers": {name: study.found for name, study in studies.items()}})
+        _draw(out / "filters.png", studies, min(args.examples, len(data.train)))
+        for name, study in studies.items():
+            common.say(f"{_title(name, study)}: {common.listing(study.found['filters'])}")
+        common.say(f"\nResults are in {out}")
+
+
+def __getattr__(name: str) -> Any:
+    """Released names of this script that are common's."""
+    if name in ("Encoder", "UserError"):
+        return getattr(common, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ def write_tinted(path: Path, data_dir: str) -> None:
         arrays[f"x_{part}"] = (255 * (ink + colour) / 2).round().byte().numpy()
         arrays[f"y_{part}"] = split.factors["digit"]
     with common.atomic(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, **arrays)
 
 
 def tint(lab: Lab) -> None:

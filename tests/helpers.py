@@ -71,8 +71,8 @@ def pasted(script):
 def without_pictures():
     """Drawing takes most of a tiny run's time."""
     patches = ExitStack()
-    shared = ("common.plot_curves", "common.report_chunks", "common.draw_sides")
-    for name in (*shared, "vaes.draw", "kway_ipirm._draw_subsets"):
+    partitions = ("disentangled_io.partitions.draw_sides", "disentangled_io.partitions._draw_subsets")
+    for name in (*partitions, "common.plot_curves", "common.report_chunks", "vaes.draw"):
         patches.enter_context(mock.patch(name, lambda *_, **__: {}))
     return patches
 

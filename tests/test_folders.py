@@ -107,7 +107,7 @@ def test_unreadable_images_are_named_or_skipped():
 
 def test_an_image_over_the_limit_is_refused_unread(monkeypatch):
     save_images("set", [CLEAN, CLEAN[:8, :8]])
-    monkeypatch.setattr(common, "MAX_FILE_PIXELS", 1000)
+    monkeypatch.setattr("disentangled_io.images.MAX_FILE_PIXELS", 1000)
     assert "32×32 is over the limit of 1,000 pixels" in refused("simclr_ipirm --dataset set")
 
 

@@ -170,7 +170,10 @@ PLANTED = {  # a bug that a CPU forgives, and what the pretend GPU must say
     "NumPy on the device": (before("top_k", lambda x, *rest: (torch.tensor(np.asarray(x.detach())), *rest)), "numpy"),
     "a generator on the CPU": (before("grey", lambda x: [seeded_noise(x)]), "generator"),
     "float64 on the device": (before("grey", lambda x: [x.double().float()]), "no float64"),
-    "a checkpoint saved from the device": (mock.patch("common._on_cpu", lambda value: value), "was saved"),
+    "a checkpoint saved from the device": (
+        mock.patch("disentangled_io.runs._on_cpu", lambda value: value),
+        "was saved",
+    ),
 }
 
 

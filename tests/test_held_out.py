@@ -27,7 +27,7 @@ def photos(root="set", count=10):
 
 @pytest.mark.parametrize("most", [10_000, 6])
 def test_one_file_more_or_less_moves_at_most_one_other(most, monkeypatch):
-    monkeypatch.setattr(common, "MAX_HELD_OUT", most)
+    monkeypatch.setattr("disentangled_io.splits.MAX_HELD_OUT", most)
     photos(count=12)
     before = set(load("set").test.names())
     for step in range(16):

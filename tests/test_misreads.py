@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import TRAINERS, load, pixels, refused, run, save_images
-from PIL import Image
+from PIL import Image, ImageOps
 
 import common
 
@@ -130,7 +130,7 @@ def test_a_broken_exif_tag_that_we_never_use(orientation):
     photo.save("phone.jpg", exif=exif)
     photo.save("clean.jpg", exif=clean)
     with Image.open("clean.jpg") as file:
-        assert (np.asarray(common.open_image("phone.jpg")) == np.asarray(common.ImageOps.exif_transpose(file))).all()
+        assert (np.asarray(common.open_image("phone.jpg")) == np.asarray(ImageOps.exif_transpose(file))).all()
 
 
 def test_further_frames_and_fourth_bands_are_named_at_every_start(capsys):

@@ -60,7 +60,8 @@ def test_firmness_follows_the_gain_from_moving_each_image():
 def test_pictures_show_the_firmest_images_first(tmp_path, monkeypatch):
     shown = []
     monkeypatch.setattr(
-        common, "show_images", lambda axes, images, *_: shown.append((255 * images[:, 0, 0, 0]).round())
+        "disentangled_io.partitions.show_images",
+        lambda axes, images, *_: shown.append((255 * images[:, 0, 0, 0]).round()),
     )
     data = common.Data(common.Split.of(np.arange(6, dtype=np.uint8).reshape(6, 1, 1, 1)))
     common.draw_sides(tmp_path / "a.png", data, torch.arange(6) % 2, "", torch.tensor([1.0, 9, 3, 7, 2, 8]))

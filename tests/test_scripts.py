@@ -3,25 +3,62 @@
 import ast
 import importlib
 import io
+import math
 import os
 import re
 import shlex
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+import release
 from helpers import ROOT, finish, refused, run, start
+
+import common
+import disentangled_io
 
 SCRIPTS = sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "common")
 
 
-@pytest.mark.parametrize("name", [*SCRIPTS, "common"])
-def test_no_file_imports_a_script(name):
-    nodes = list(ast.walk(ast.parse((ROOT / f"{name}.py").read_text())))
+OURS = {*SCRIPTS, "common", "disentangled_io", "benchmarks", "examples"}
+
+
+def imports(path):
+    """The modules of this project that a file imports, anywhere in it."""
+    nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert not {module.split(".")[0] for module in imported} & {*SCRIPTS, "benchmarks"}
+    imported |= {"." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)}
+    return {module for module in imported if module.split(".")[0] in {*OURS, ""}}
+
+
+def test_imports_run_one_way():
+    assert all(imports(ROOT / f"{name}.py") == {"common"} for name in SCRIPTS)
+    assert {module.split(".")[0] for module in imports(ROOT / "common.py")} == {"disentangled_io"}
+    order = re.findall(r"^  (\w+)  ", disentangled_io.__doc__, re.MULTILINE)
+    assert {*order, "__init__"} == {path.stem for path in ROOT.glob("disentangled_io/*.py")}
+    for place, name in enumerate(order):
+        assert imports(ROOT / f"disentangled_io/{name}.py") <= {f"disentangled_io.{above}" for above in order[:place]}
+
+
+def test_common_offers_every_public_name_of_the_package():
+    for path in ROOT.glob("disentangled_io/[!_]*.py"):
+        names = [name for name, _ in release.defined_names(ast.parse(path.read_text(encoding="utf-8")).body)]
+        assert [name for name in names if name[0] != "_" and not hasattr(common, name)] == []
+
+
+def test_scripts_import_beside_a_common_py_of_the_user_s():
+    Path("common.py").write_text("MINE = 1")
+    code = f"""
+import common, torch, {", ".join(SCRIPTS)}
+from functools import partial
+from simclr_ipirm import ipirm_loss, subset_risks
+z = torch.eye(2)
+print(common.MINE, f"{{ipirm_loss(z, z, torch.zeros(2, 0), partial(subset_risks, temperature=1), 0.2)[0]:.4f}}")
+"""
+    Path("mine.py").write_text(code)
+    assert finish(start("mine.py")).split() == ["1", f"{math.log(1 + 2 / math.e):.4f}"]
 
 
 def test_every_script_is_packaged():
@@ -30,10 +67,16 @@ def test_every_script_is_packaged():
     assert sorted(project["project"]["scripts"].values()) == [f"{name}:main" for name in SCRIPTS]
 
 
-def test_a_script_runs_beside_common_alone_and_fails_without_a_traceback(tiny):
+def test_a_script_runs_beside_common_and_its_folder_and_fails_without_a_traceback(tiny):
     for name in ("common.py", "supervised.py"):
         shutil.copy(ROOT / name, name)
     env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    # An editable install would supply the folder, so this process goes without site-packages' path hooks.
+    libraries = os.pathsep.join(path for path in sys.path if path.endswith("site-packages"))
+    (line,) = start("-S supervised.py", env=env | {"PYTHONPATH": libraries}).communicate()[0].splitlines()
+    assert line.startswith("error: common.py needs the folder disentangled_io/")
+
+    shutil.copytree(ROOT / "disentangled_io", "disentangled_io")
     assert "linear_top1" in finish(start("supervised.py --arch mlp --epochs 1 --out run --dataset", tiny, env=env))
     process = start("supervised.py --dataset cifar-10", env=env)
     (line,) = process.communicate()[0].splitlines()

@@ -1,6 +1,8 @@
 """The partition search, which stands in three scripts."""
 
+import ast
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -25,24 +27,58 @@ def planted(n, share=0.5):
     return z + 0.3 * torch.randn(n, 16), z + 0.3 * torch.randn(n, 16), side
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "subsets",
-        "search_objective",
-        "_maximise",
-        "_small_starts",
-        "score_partitions",
-        "search_is_due",
-        "add_partition",
-        "_search_and_report",
-        "measure_firmness",
-        "_stored_firmness",
-        "_write_partitions",
-    ],
-)
+def steps(function):
+    """Its statements, without the docstring and those that take in the arguments. SimSiam's errors count as z."""
+    (definition,) = ast.parse(re.sub(r"error([12])", r"z\1", inspect.getsource(function))).body
+    statements = [ast.unparse(node) for node in definition.body[bool(ast.get_docstring(definition)) :]]
+    return tuple(text for text in statements if text != "z1, z2 = (z1, z2)" and "temperatures" not in text)
+
+
+SHARED = "subsets search_objective find_partition _small_starts score_partitions search_is_due add_partition"
+
+
+@pytest.mark.parametrize("name", [*SHARED.split(), "measure_firmness"])
 def test_the_three_copies_are_identical(name):
-    assert len({inspect.getsource(getattr(script, name)) for script in (simclr_ipirm, moco_ipirm, simsiam_ipirm)}) == 1
+    (only,) = {steps(getattr(script, name)) for script in (simclr_ipirm, moco_ipirm, simsiam_ipirm)}
+    assert only
+
+
+@pytest.mark.parametrize("script", [simclr_ipirm, moco_ipirm, simsiam_ipirm])
+def test_the_recipe_for_pasting_searches_as_its_script_does(script, tiny, no_pictures, monkeypatch):
+    """Both make one evaluation of the objective, on the same images and sides."""
+    objectives, objective = [], script.search_objective
+    z = torch.rand(2, 20) if script is simsiam_ipirm else torch.randn(2, 20, 4)
+    sides = torch.rand(20, 1)
+
+    def first(_1, _2, _sides, *settings):
+        objectives.append(objective(*z, sides, *settings))
+        raise StopIteration
+
+    monkeypatch.setattr(script, "search_objective", first)
+    (recipe,) = re.findall(r"# +side = (find_partition.*)", inspect.getsource(script))
+    names = dict(all_z1=z[0], all_z2=z[1], all_queries=z[0], all_keys=z[1], all_errors=z.movedim(0, 1))
+    with pytest.raises(StopIteration):
+        eval(recipe, vars(script), names)
+    with pytest.raises(StopIteration):
+        run(script.__name__, "--arch mlp --partition-start 0 --dataset", tiny)
+    assert torch.equal(*objectives)
+
+
+def test_simsiam_s_best_partition_is_a_threshold_on_the_errors(capsys):
+    error = torch.rand(10).double()
+    every = torch.cartesian_prod(*[torch.tensor([0, 1])] * 10).T
+    best = every[:, simsiam_ipirm.score_partitions(error, error, every, simsiam_ipirm.search_risks, 0.5).argmax()]
+    assert best[error.argsort()].diff().abs().sum() == 1
+    simsiam_ipirm.parse_args(["--lambda2", "0"])
+    assert "by chance" in capsys.readouterr().out
+
+
+def test_simsiam_s_plain_form_is_what_training_computes():
+    p, z = torch.nn.functional.normalize(torch.randn(2, 12, 5), dim=2)
+    inside = torch.arange(12) < 7
+    error = simsiam_ipirm.errors(p, p, z, z)[:, 0]
+    at_once = simsiam_ipirm.subset_risks(error, error, inside[:, None].float())
+    torch.testing.assert_close(torch.cat(at_once), torch.stack(simsiam_ipirm.risk_of_one_subset(p[inside], z[inside])))
 
 
 @pytest.mark.parametrize("script", [simclr_ipirm, moco_ipirm])

@@ -1,0 +1,96 @@
+"""What every other file here needs: the error for users, the ranks' numbers, and printing."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from tqdm import tqdm
+
+Args = argparse.Namespace
+Argv = Sequence[str] | None
+T = TypeVar("T")
+FORMAT = 2  # of checkpoint.pt and the files beside it
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and the fix."""
+
+
+def fill_defaults(args: Args, **defaults: Any) -> None:
+    """Set those of the flags that are still None. It is for defaults that depend on other flags."""
+    for flag, value in defaults.items():
+        if vars(args).get(flag) is None:
+            setattr(args, flag, value)
+
+
+def optional(module: str) -> Any:
+    """Import a module that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = (error.name or module).split(".")[0].replace("torch", "tensorboard")
+        raise UserError(f"this needs the package {package}: pip install {package}") from None
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def on_main(function: Callable[[], T]) -> T:
+    """Call `function` on rank 0 alone, and hand its result or its UserError to every rank."""
+    if world_size() == 1:
+        return function()
+    box: list[Any] = [None]
+    if rank() == 0:
+        try:
+            box[0] = function()
+        except UserError as error:
+            box[0] = error
+    dist.broadcast_object_list(box)
+    if isinstance(box[0], UserError):
+        raise box[0]
+    return box[0]
+
+
+_READ: dict[str, Any] = {"datasets": {}, "notices": []}  # what this run made of its input; config.json keeps it
+
+
+def say(text: str) -> None:
+    if rank() == 0:
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def notice(text: str) -> None:
+    """Say what was assumed or left out, and keep it for config.json."""
+    if text not in _READ["notices"]:
+        say(text)
+        _READ["notices"].append(text)
+
+
+def bar(items: Iterable[Any] | None, label: str, **options: Any) -> Any:
+    """A progress bar, on rank 0 and only in a terminal."""
+    hidden = rank() > 0 or not sys.stderr.isatty()
+    return tqdm(items, desc=label, disable=hidden, dynamic_ncols=True, **{"leave": False, **options})
+
+
+def table(rows: Sequence[Sequence[Any]]) -> str:
+    """Rows as aligned text, with floats to four places."""
+    cells = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def listing(names: Sequence[Any], most: int = 10) -> str:
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

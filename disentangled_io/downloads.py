@@ -1,0 +1,104 @@
+"""Finding a published file under --data-dir, or fetching and unpacking it."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import http.client
+import shutil
+import tarfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from disentangled_io.base import Args, UserError, say
+from disentangled_io.files import atomic, cache_entry, fingerprint, reading
+
+
+def download(url: str, checksum: str, folder: Path) -> Path:
+    """Fetch `url` into `folder`, or into the cache if that is read-only. `checksum` is an MD5 or a SHA-256."""
+    name = url.rsplit("/", 1)[-1]
+    with cache_entry(name) as path:
+        for done in (folder / name, path):
+            if done.exists():
+                return done
+        by_hand = f"Download {url} yourself and put it in {folder}, or set --data-dir."
+        try:
+            _fetch(url, checksum, path)
+        except (OSError, http.client.HTTPException) as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise UserError(f"{name} is not in {folder}, and the download failed ({error}). {by_hand}") from None
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if folder.stat().st_mode & 0o222:
+                with open(path, "rb") as source, atomic(folder / name) as file:
+                    shutil.copyfileobj(source, file)
+                path.unlink()
+                return folder / name
+        return path
+
+
+def _fetch(url: str, checksum: str, path: Path) -> None:
+    print(f"Downloading {url}", flush=True)  # on whichever rank got here first
+    unchecked = path.with_name(f".{path.name}.partial")
+    try:
+        torch.hub.download_url_to_file(url, str(unchecked))
+        if _checksum(unchecked, like=checksum) != checksum:
+            raise OSError("it broke off, or has the wrong checksum")
+        unchecked.replace(path)
+    finally:
+        unchecked.unlink(missing_ok=True)
+
+
+def _checksum(path: Path, like: str) -> str:
+    """The file's MD5 or SHA-256, whichever `like` is."""
+    digest = hashlib.md5(usedforsecurity=False) if len(like) == 32 else hashlib.sha256()
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, lambda: digest).hexdigest()
+
+
+def unpack(archive: Path) -> Path:
+    """Unpack a tar archive into the cache, once. A tar inside it becomes a folder, as ImageNet's classes need."""
+
+    def extract(tar: tarfile.TarFile, target: Path) -> None:
+        for member in tar:
+            if member.name.endswith(".tar") and member.isfile():
+                with tarfile.open(fileobj=tar.extractfile(member)) as inner:
+                    extract(inner, target / Path(member.name).stem)
+            elif member.isfile():
+                tar.extract(member, target, filter="data")
+
+    with cache_entry(fingerprint([archive])) as folder:
+        if not folder.exists():
+            say(f"Unpacking {archive}")
+            partial = folder.with_suffix(".partial")
+            try:
+                partial.mkdir(exist_ok=True)
+                with reading(archive), tarfile.open(archive) as tar:
+                    extract(tar, partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+        return folder
+
+
+def locate(args: Args, name: str, places: Sequence[str], url: str = "", checksum: str = "") -> Path:
+    """Find the file `name` (a glob) in one of `places` under --data-dir, in the archive at `url`, or at `url`."""
+    root = Path(args.data_dir).expanduser()
+
+    def search(base: Path, pattern: str) -> Path | None:
+        return next((path for place in (*places, "") for path in sorted((base / place).glob(pattern))), None)
+
+    if found := search(root, name):
+        return found
+    if not url:
+        raise UserError(f"{name} is missing. Put it in {root / places[0]}, or set --data-dir.")
+    source = search(root, url.rsplit("/", 1)[-1]) or download(url, checksum, root)
+    if not source.name.endswith(".tar.gz"):
+        return source
+    if found := search(unpack(source), name):
+        return found
+    raise UserError(f"{source} holds no {name}. Get a fresh copy from {url}.")

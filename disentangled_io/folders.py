@@ -1,0 +1,198 @@
+"""A data set in folders: which are splits, and which are classes."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from disentangled_io.base import Args, UserError, listing, notice
+from disentangled_io.decoding import load_files, stored_size
+from disentangled_io.files import _script_of
+from disentangled_io.images import IMAGE_SUFFIXES
+from disentangled_io.splits import _ROLES, Data
+from disentangled_io.tables import _read_labels
+
+LITTER = {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
+_Classes = dict[str, list[str]]  # image files by the name of their class folder; "" for those that are in none
+
+
+def visible(folder: Path | str) -> list[os.DirEntry[str]]:
+    """A folder's entries in name order, without hidden files, the litter of operating systems, and our run folders."""
+    with os.scandir(folder) as entries:
+        kept = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in LITTER]
+    kept = [entry for entry in kept if not (entry.is_dir() and _script_of(entry.path))]
+    return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+
+
+def find_images(folder: Path | str, above: tuple[str, ...] = ()) -> list[str]:
+    """Every image file at any depth. Links are followed, but not in circles."""
+    here, found = os.path.realpath(folder), []
+    for entry in [] if here in above else visible(folder):
+        if entry.is_dir():
+            found += find_images(entry.path, (*above, here))
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            found.append(entry.path)
+    return found
+
+
+def class_folders(folder: Path) -> dict[str, list[str]]:
+    """Image files by class name. Those that lie in `folder` itself come under the name ""."""
+    classes: _Classes = {}
+    for entry in visible(folder):
+        if entry.is_dir() and (files := find_images(entry.path, (os.path.realpath(folder),))):
+            classes.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(files)
+        elif not entry.is_dir() and entry.name.lower().endswith(IMAGE_SUFFIXES):
+            classes.setdefault("", []).append(entry.path)
+    return classes
+
+
+def load_folder(root: Path, args: Args) -> Data:
+    """A flat folder, a folder per class, or either of those under train/, val/ and test/."""
+    return _load_layout(root, _find_parts(root), args)
+
+
+def _load_layout(root: Path, parts: Mapping[str, _Classes], args: Args) -> Data:
+    if not parts["train"]:
+        raise UserError(f"{root} holds no training images. Looked for {' '.join(IMAGE_SUFFIXES)}.")
+    parts = dict(sorted(parts.items(), reverse=True))
+    data = _load_with_table(root, parts, args) if vars(args).get("label_table") else load_classes(parts, None, args)
+    if data.train.files:  # which all its splits share
+        data.train.files.root = os.path.abspath(root)
+    return data
+
+
+def _find_parts(root: Path) -> dict[str, _Classes]:
+    """The classes of each of "train", "val" and "test" that `root` has."""
+    folder, top = _unwrap(root, ())
+    roles = _split_folders(folder, top)
+    if not roles:
+        _remark_on_lookalikes(folder, top)
+        return {"train": top}
+    if others := [name or "loose images" for name in top if name not in roles.values()]:
+        notice(f"Leaving out what lies beside the train and test folders: {listing(others)}.")
+    _, train = _unwrap(_folder_of(folder, top[roles["train"]]), ())
+    held_out = {part: _folder_of(folder, top[name]) for part, name in roles.items() if part != "train"}
+    return {"train": train} | {part: _unwrap(path, train)[1] for part, path in held_out.items()}
+
+
+def _folder_of(parent: Path, files: Sequence[str]) -> Path:
+    """The folder in `parent` that holds `files`, as its name is spelled on the disk."""
+    return parent / Path(files[0]).relative_to(parent).parts[0]
+
+
+def _unwrap(folder: Path, class_names: Iterable[str]) -> tuple[Path, _Classes]:
+    """Step into a lone folder of folders, as unpacking an archive leaves, unless it is one of `class_names`."""
+    classes = class_folders(folder)
+    if len(classes) != 1 or "" in classes or set(classes) <= set(class_names):
+        return folder, classes
+    ((name, files),) = classes.items()
+    inner = _folder_of(folder, files)
+    if _ROLES.get(name.lower()) in ("val", "test") and not class_names and name != folder.name:
+        return folder, classes  # held-out images never become the training set
+    if name == folder.name or any(Path(file).parent != inner for file in files):
+        return _unwrap(inner, class_names)
+    return folder, classes
+
+
+def _split_folders(folder: Path, top: _Classes) -> dict[str, str]:
+    """Which of the folders `top` is "train", "val" and "test". It is empty if they are classes instead."""
+    exact = [name for name in top if name.lower() in _ROLES]
+    named = exact if len(exact) > 1 else [name for name in top if _role(name)]
+    folders = [name for name in top if name]
+    roles = {str(_role(name)): name for name in named}
+    if not exact and len(named) < 2:
+        return {}
+
+    # Names such as seg_train and seg_test are splits if the rest of the names match, or the classes inside them do.
+    inside = [{entry.name for entry in visible(_folder_of(folder, top[name])) if entry.is_dir()} for name in named]
+    rests = {tuple(word for word in _words(name) if word not in _ROLES) for name in named}
+    alike = len(rests) == 1 or bool(set.intersection(*inside))
+    if len(named) < len(folders) and not (alike and "train" in roles and len(named) > 1):
+        return {}  # "train" beside "boat" is a class, and so is "test tube"
+    if len(roles) < len(named):
+        raise UserError(f"{folder} has two folders for one split ({listing(named)}). Keep one.")
+    if "train" not in roles:
+        raise UserError(f"{folder} has held-out images but no train folder. Add one, or name a folder inside it.")
+    if not alike:
+        raise UserError(
+            f"in {folder}, {listing(named)} could be splits or classes. If splits, name them train and test."
+        )
+    return roles
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def _role(name: str) -> str | None:
+    """The split that a name such as "Test", "seg_train" or "val2017" speaks of."""
+    roles = {_ROLES[word] for word in _words(name) if word in _ROLES}
+    return roles.pop() if len(roles) == 1 else None
+
+
+def _remark_on_lookalikes(folder: Path, classes: _Classes) -> None:
+    homes = [_folder_of(folder, files) for name, files in classes.items() if name]
+    inside = [sorted(entry.name for entry in visible(home) if entry.is_dir()) for home in homes[:10]]
+    if len(inside) > 1 and len(inside[0]) > 1 and all(names == inside[0] for names in inside):
+        notice(
+            f"{listing([home.name for home in homes], 3)} are taken as the classes, though each holds the folders "
+            f"{listing(inside[0], 3)}. If those are the classes, name the outer ones train and test, or use --labels."
+        )
+
+
+def load_classes(parts: Mapping[str, Mapping[str, list[str]]], size: int | None, args: Args) -> Data:
+    """Data from {"train" | "val" | "test": {class name: files}}. Held-out classes are matched by name."""
+    names = sorted(set(parts["train"]) - {""})
+    ids = {name.casefold(): i for i, name in enumerate(names)} | {name: i for i, name in enumerate(names)}
+    keep_all = vars(args).get("keep_unlabelled")
+    paths: list[str] = []
+    labels: list[int] = []
+    part_of: list[str] = []
+    for part, classes in parts.items():
+        numbers = {name: ids.get(name, ids.get(name.casefold(), -1)) for name in classes}
+        unlabelled = len(names) > 1 and set(numbers.values()) == {-1}
+        if part == "val" and unlabelled and not keep_all:
+            raise UserError(
+                f"the validation images of {args.dataset} have no labels: they are in no folder of a training class. "
+                "Sort them into such folders, or give every image's class with --labels."
+            )
+        for name, files in classes.items():
+            if numbers[name] < 0 and part != "train" and not keep_all:
+                why = f"the training set has no class {name!r}" if name else "they have no class"
+                notice(f"Leaving out {len(files)} {part} image(s): {why}.")
+                continue
+            if numbers[name] < 0 and names:
+                notice(f"{len(files)} {part} image(s) are in no folder of a training class, and count as unlabelled.")
+            paths += files
+            labels += [numbers[name]] * len(files)
+            part_of += [part] * len(files)
+    factors = {"class": labels} if len(names) > 1 else {}
+    return _load_parts(paths, part_of, factors, {"class": names}, size, args)
+
+
+def _load_with_table(root: Path, parts: Mapping[str, _Classes], args: Args) -> Data:
+    """The folder's images, with the labels and factors of --labels, and its splits if it has them."""
+    paths = [file for classes in parts.values() for files in classes.values() for file in files]
+    part_of = [part for part, classes in parts.items() for files in classes.values() for _ in files]
+    names = [Path(path).relative_to(root).as_posix() for path in paths]
+    factors, values = _read_labels(Path(args.label_table).expanduser(), names, part_of)
+    return _load_parts(paths, part_of, factors, values, None, args)
+
+
+def _load_parts(
+    paths: Sequence[str],
+    part_of: Sequence[str],
+    factors: Mapping[str, Any],
+    values: dict[str, list[str]],
+    size: int | None,
+    args: Args,
+) -> Data:
+    whole = load_files(paths, factors, size or stored_size(paths, args), args)
+    part = np.array(part_of)[whole.rows]
+    return Data(whole.take(part == "train"), whole.take(part == "test"), whole.take(part == "val"), values)

@@ -1,0 +1,234 @@
+"""Keeping, describing and drawing the partitions that a search has found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disentangled_io.base import Args, on_main, rank, say
+from disentangled_io.files import _plain_path, _write_csv
+from disentangled_io.plots import figure, show_images
+from disentangled_io.splits import Data, Split, _is_known, to_float
+
+
+class _Run(Protocol):
+    """What is used here of a `common.Run`."""
+
+    args: Args
+    data: Data
+    out: Path
+    state: dict[str, Any]
+
+
+# ---- In a trainer's run ----------------------------------------------------------------------------------------------
+
+
+def keep_sides(run: _Run, epoch: int, side: Tensor, firmness: Tensor, objective: float) -> None:
+    """Append a partition into two subsets to the state's N×P "sides", and report it. Every rank calls this."""
+    path, title = _next_picture(run, epoch)
+    report = on_main(lambda: report_sides(path, run.data, side, firmness, title))
+    all_sides = torch.cat([run.state["sides"], side[:, None]], 1)
+    all_firmness = torch.cat([_stored_firmness(run), firmness[:, None]], 1)
+    newest = run.args.max_partitions or all_sides.shape[1]
+    run.state["sides"] = all_sides[:, -newest:].clone()
+    run.state["firmness"] = all_firmness[:, -newest:].clone()
+    run.state["partitions"].append({"epoch": epoch, "objective": objective, **report})
+    _write_kept(run)
+
+
+def keep_subsets(run: _Run, epoch: int, subset: Tensor, cosine: Tensor) -> None:
+    """Append a partition into many subsets to the state's N×P "subsets", and report it. Every rank calls this."""
+    path, title = _next_picture(run, epoch)
+    count, tightness, shared = int(subset.max()) + 1, cosine.mean().item(), _shared_factors(run.data, subset)
+    run.state["subsets"] = torch.cat([run.state["subsets"], subset[:, None].int()], 1)
+    run.state["cosines"] = torch.cat([run.state["cosines"], cosine[:, None].float()], 1)
+    run.state["partitions"].append(dict(epoch=epoch, subsets=count, tightness=tightness, shared=shared))
+    if rank() == 0:
+        _draw_subsets(path, run.data.train, subset, title)
+    line = f"partition {len(run.state['partitions'])}  subsets {count:,}  tightness {tightness:.3f}"
+    if shared:
+        line += "  pairs share" + "".join(f"  {name} {share:.2f}" for name, share in shared.items())
+    say(line)
+    _write_kept(run)
+
+
+def final_partitions(run: _Run) -> list[dict[str, Any]]:
+    """The reports of all of a run's partitions, for its results."""
+    if not run.state["partitions"] and run.args.partition != "none":
+        say("The run ended before its first search. Raise --epochs, or lower --partition-start.")
+    _write_kept(run)  # a resumed run may have made no search
+    return run.state["partitions"]
+
+
+def _next_picture(run: _Run, epoch: int) -> tuple[Path, str]:
+    number = len(run.state["partitions"]) + 1
+    return run.out / f"partition_{number:02d}.png", f"Partition {number} ({run.args.partition}), after epoch {epoch}"
+
+
+def _stored_firmness(run: _Run) -> Tensor:
+    """N×P, or NaN where none was stored."""
+    return run.state.get("firmness", torch.full(run.state["sides"].shape, math.nan))
+
+
+def _write_kept(run: _Run) -> None:
+    state = run.state
+    if rank() == 0 and state["partitions"]:
+        subsets, firmness = (
+            (state["sides"], _stored_firmness(run)) if "sides" in state else (state["subsets"], state["cosines"])
+        )
+        dropped = len(state["partitions"]) - subsets.shape[1]
+        write_partitions(run.out, run.data.train, subsets, firmness, first=dropped + 1)
+
+
+# ---- Two subsets. Known factors only describe a partition, and have no part in finding it ----------------------------
+
+
+def agreement(data: Data, side: Tensor) -> dict[str, float]:
+    """How well a 0/1 split of the training set agrees with each known factor.
+
+    It is the share of images on the majority side of their factor's value. A factor with two values must put them
+    on different sides.
+    """
+    counted = _count_sides(data, side.long().cpu().numpy())
+    return {name: _matched_share(counts) for name, (_, counts) in counted.items()}
+
+
+def chance_agreement(data: Data, side: Tensor) -> dict[str, float]:
+    """The `agreement` of random splits of the same sizes. It is well over a half if a factor has many values."""
+    generator = torch.Generator().manual_seed(0)
+    shuffles = [agreement(data, side.cpu()[torch.randperm(len(side), generator=generator)]) for _ in range(20)]
+    return {name: float(np.mean([scores[name] for scores in shuffles])) for name in shuffles[0]}
+
+
+def _count_sides(data: Data, side: np.ndarray) -> dict[str, tuple[list[str], np.ndarray]]:
+    """For each known factor: the names of its V values, and 2×V counts of them on each side."""
+    counted = {}
+    for name, column in data.train.factors.items():
+        known = _is_known(column)
+        column, values = column[known], data.values.get(name)
+        if values is None and len(column):  # a continuous factor
+            values = [f"decile {i + 1}" for i in range(10)]
+            column = np.digitize(column, np.quantile(column, np.arange(1, 10) / 10))
+        if values and len(values) > 1 and len(column):
+            counts = np.zeros((2, len(values)), int)
+            np.add.at(counts, (side[known], column), 1)
+            counted[name] = values, counts
+    return counted
+
+
+def _matched_share(counts: np.ndarray) -> float:
+    if counts.shape[1] == 2:
+        return float(max(counts.trace(), counts[::-1].trace()) / counts.sum())
+    return float(counts.max(0).sum() / counts.sum())
+
+
+def report_sides(path: Path, data: Data, side: Tensor, firmness: Tensor, title: str) -> dict[str, Any]:
+    """Draw a 0/1 split of the training set. Returns, and prints, its sizes and how it agrees with known factors."""
+    share = side.double().mean().item()
+    scores, chance = agreement(data, side), chance_agreement(data, side)
+    draw_sides(path, data, side, title, firmness)
+    say(f"{title}: {share:.0%} of the images are in subset 1")
+    if scores:
+        say("  agreement: " + ", ".join(f"{name} {scores[name]:.2f} (chance {chance[name]:.2f})" for name in scores))
+    return {"share": share, "agreement": scores, "chance": chance}
+
+
+def draw_sides(path: Path, data: Data, side: Tensor, title: str, firmness: Tensor | None = None) -> None:
+    """Draw images from both sides of a 0/1 split, the firmest first, and the factors that it follows most."""
+    sides = side.long().cpu().numpy()
+    order = np.random.default_rng(0).permutation(len(sides))
+    if firmness is not None:
+        order = firmness.argsort(descending=True).cpu().numpy()
+    counted, scores, chance = _count_sides(data, sides), agreement(data, side), chance_agreement(data, side)
+    shown = sorted(scores, key=lambda name: chance[name] - scores[name])[:6]
+    rows = math.ceil(len(shown) / 2)
+    with figure(path, 10, 2.9 + 2.2 * rows) as canvas:
+        canvas.suptitle(title)
+        grid = canvas.add_gridspec(1 + rows, 2, height_ratios=[1.5] + [1] * rows)
+        for subset in (0, 1):
+            members = order[sides[order] == subset]
+            images = to_float(data.train.images(members[:32]))
+            show_images(canvas.add_subplot(grid[0, subset]), images, 8, f"subset {subset}: {len(members):,} images")
+        for i, name in enumerate(shown):
+            cell, letters = (grid[1, :], 120) if len(shown) == 1 else (grid[1 + i // 2, i % 2], 60)
+            heading = f"{name}: agreement {scores[name]:.2f}, chance {chance[name]:.2f}"
+            _draw_counts(canvas.add_subplot(cell, title=heading, ylabel="images"), *counted[name], letters)
+
+
+def _draw_counts(axes: Any, values: Sequence[str], counts: np.ndarray, letters: int) -> None:
+    """A pair of bars for each value. The labels slant if they come to more `letters` than fit."""
+    places = np.arange(len(values))
+    axes.bar(places - 0.2, counts[0], 0.4, label="subset 0")
+    axes.bar(places + 0.2, counts[1], 0.4, label="subset 1")
+    ticks = places[:: math.ceil(len(values) / 20)]
+    labels = [values[tick][:20] for tick in ticks]
+    axes.set_xticks(ticks, labels, rotation=60 if len("  ".join(labels)) > letters else 0)
+    axes.margins(y=0.25)
+    axes.legend(frameon=False, ncols=2, loc="upper right")
+
+
+def describe_sides(path: Path, data: Data, side: Tensor, title: str) -> dict[str, float]:
+    """`draw_sides`, and then their `agreement`."""
+    draw_sides(path, data, side, title)
+    return agreement(data, side)
+
+
+# ---- Many subsets ----------------------------------------------------------------------------------------------------
+
+
+def _shared_factors(data: Data, subset: Tensor) -> dict[str, float]:
+    """For each known factor with classes, the share of pairs within a subset that have the same value."""
+
+    def pairs(keys: Tensor) -> int:
+        sizes = keys.unique(return_counts=True)[1]
+        return int((sizes * (sizes - 1) // 2).sum())
+
+    shared = {}
+    for name, column in data.train.factors.items():
+        if name not in data.values:  # a continuous factor
+            continue
+        known = torch.tensor(column >= 0)
+        value = torch.tensor(column)[known]
+        if same_subset := pairs(subset[known]):
+            subset_and_value = subset[known] * len(data.values[name]) + value  # one number for each combination
+            shared[name] = pairs(subset_and_value) / same_subset
+    return shared
+
+
+def _draw_subsets(path: Path, train: Split, subset: Tensor, title: str) -> None:
+    """A row for each of a few images, which are the same at every search: the image, then others of its subset."""
+    shuffled = torch.randperm(len(subset), generator=torch.Generator().manual_seed(0))
+    anchors, columns = shuffled[:8], 12
+    with figure(path, 8, 0.6 + 0.65 * len(anchors)) as canvas:
+        canvas.suptitle(f"{title}\nEach row: one image, then others of its subset")
+        for row, anchor in enumerate(anchors):
+            members = shuffled[subset[shuffled] == subset[anchor]]
+            shown = torch.cat([anchor[None], members[members != anchor]])[:columns]
+            images = to_float(train.images(shown.numpy()))
+            axes = canvas.add_subplot(len(anchors), 1, row + 1)
+            show_images(axes, images, columns, rows=[f"subset {int(subset[anchor])}"])
+
+
+# ---- partitions.csv --------------------------------------------------------------------------------------------------
+
+
+def write_partitions(out: Path, split: Split, subsets: Tensor, firmness: Tensor, first: int = 1) -> None:
+    """partitions.csv: a row per image, with its subset under each partition, and then how firmly it belongs there.
+
+    subsets, firmness: N×P, for the partitions numbered from `first`. A firmness of NaN is left empty.
+    """
+    numbers = range(first, first + subsets.shape[1])
+    header = ["file" if split.files else "index"]
+    header += [f"{column}_{number}" for column in ("partition", "firmness") for number in numbers]
+
+    def rows() -> Iterator[list[Any]]:
+        for name, own, firm in zip(split.names(), subsets.long().numpy(), firmness.float().numpy(), strict=True):
+            yield [_plain_path(name), *own, *("" if math.isnan(value) else f"{value:.4g}" for value in firm)]
+
+    _write_csv(out / "partitions.csv", header, rows())

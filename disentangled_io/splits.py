@@ -1,0 +1,140 @@
+"""A data set in memory: `Split` and `Data`, and how images are held out."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disentangled_io.images import ImageFiles, _Files, _FramedArray
+
+MAX_HELD_OUT = 10_000
+_ROLES = dict(train="train", training="train", val="val", valid="val", validation="val", test="test", testing="test")
+
+
+@dataclass
+class Split:
+    """Some rows of a store of uint8 images, with what is known about each."""
+
+    store: np.ndarray | ImageFiles | _FramedArray  # N×H×W×C, where C is 1 or 3
+    rows: np.ndarray
+    factors: dict[str, np.ndarray] = field(default_factory=dict)  # a value per row; −1 or NaN where it is unknown
+    on_gpu: Tensor | None = None
+    files: _Files | None = None  # if the store was decoded from files
+
+    @staticmethod
+    def of(store: np.ndarray | ImageFiles, factors: Mapping[str, Any] | None = None) -> Split:
+        columns = {name: np.asarray(values) for name, values in (factors or {}).items()}
+        return Split(store, np.arange(len(store)), columns)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, which: np.ndarray) -> Split:
+        factors = {name: values[which] for name, values in self.factors.items()}
+        return Split(self.store, self.rows[which], factors, files=self.files)
+
+    def sample(self, count: int | None, seed: int = 0) -> Split:
+        """At most `count` rows, drawn at random and left in order."""
+        if count is None or count >= len(self):
+            return self
+        drawn = np.random.default_rng(seed).permutation(len(self))[:count]
+        return self.take(np.sort(drawn))
+
+    def complete(self) -> Split:
+        """The rows for which every factor is known."""
+        known = np.ones(len(self), bool)
+        for values in self.factors.values():
+            known &= _is_known(values)
+        return self.take(known)
+
+    def images(self, which: Any = slice(None)) -> Tensor:
+        """B×C×H×W uint8."""
+        pixels = np.asarray(self.store[self.rows[which]])
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+    def names(self) -> list[str]:
+        """Each image's file, relative to the data set's folder. An array's images are named by their row in it."""
+        if self.files is None:
+            return [str(row) for row in self.rows]
+        root = os.path.join(self.files.root, "")
+        return [os.fsdecode(path).removeprefix(root).replace(os.sep, "/") for path in self.files.paths[self.rows]]
+
+
+def _is_known(values: np.ndarray) -> np.ndarray:
+    return ~np.isnan(values) if values.dtype.kind == "f" else values >= 0
+
+
+@dataclass
+class Data:
+    train: Split
+    test: Split | None = None
+    val: Split | None = None
+    values: dict[str, list[str]] = field(default_factory=dict)  # names of a factor's values 0, 1, ...
+    label: str | None = None  # the factor that classifiers predict
+    centre: float = 1.0  # share of the side that evaluation keeps
+    labelled: Split | None = None  # the training images that have a label; `load_data` fills it in
+    by_name: bool = False  # whether a file's name decides if it is held out
+    digest: str = ""  # of all images and factors, before any were chosen; `load_data` fills it in
+
+    @property
+    def classes(self) -> list[str]:
+        return self.values[self.label] if self.label else []
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Those of "train", "val" and "test" that hold images."""
+        named = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: split for name, split in named.items() if split}
+
+
+def hold_out(split: Split, by: str | None = None, share: float = 0.2, by_name: bool = False) -> tuple[Split, Split]:
+    """(the rest, a random part), stratified by the factor `by`. No seed moves it, so all runs share a test set.
+
+    With `by_name`, files queue by a hash of their names, so one file more or less moves at most one other.
+    """
+    groups = split.factors[by] if by else np.zeros(len(split), int)
+    labels = np.unique(groups[groups >= 0])
+    if by_name:
+        order = np.argsort([_hash_name(name) for name in split.names()], kind="stable")
+        most = MAX_HELD_OUT // max(1, len(labels))  # per group, so that no group's part depends on another's size
+    else:
+        order = np.random.default_rng(20_211_206).permutation(len(split))
+        most = MAX_HELD_OUT
+        share = min(share, most / max(1, int(np.sum(groups >= 0))))
+
+    held, queued_groups = np.zeros(len(split), bool), groups[order]
+    for label in labels:
+        members = order[queued_groups == label]
+        count = max(1, min(most, round(share * len(members))))
+        held[members[: min(count, len(members) - 1)]] = True  # a group always keeps one image to train on
+    return split.take(~held), split.take(held)
+
+
+def _hash_name(path: str) -> bytes:
+    name = unicodedata.normalize("NFC", path.rpartition("/")[2])
+    return hashlib.sha256(name.encode(errors="surrogateescape")).digest()[:8]
+
+
+def join_splits(splits: Sequence[Split]) -> Split:
+    """The rows of all `splits`, in order. If their stores differ, the images are copied, in the first one's shape."""
+    first, *others = [split for split in splits if len(split)]
+    factors = {name: np.concatenate([s.factors[name] for s in (first, *others)]) for name in first.factors}
+    if all(split.store is first.store for split in others):
+        return Split(first.store, np.concatenate([s.rows for s in (first, *others)]), factors, files=first.files)
+    images = [split.images().expand(-1, 3, -1, -1) for split in (first, *others)]
+    images = [F.interpolate(part, images[0].shape[2:], mode="bilinear", antialias=True) for part in images]
+    return Split.of(torch.cat(images).permute(0, 2, 3, 1).numpy(), factors)
+
+
+def to_float(images: Tensor) -> Tensor:
+    """uint8 images, grey or colour, as B×3×H×W floats in [0, 1]."""
+    return images.contiguous().float().div_(255).expand(-1, 3, -1, -1)
