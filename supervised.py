@@ -99,7 +99,7 @@ def train(args: Args, data: common.Data) -> None:
     net = common.distribute(model, args, args.sync_batchnorm)  # the model, wrapped to average gradients over the ranks
     optimizer = torch.optim.Adam(model.parameters(), args.lr, weight_decay=args.weight_decay, fused=True)
     augment = common.Augment.from_args(args)
-    run = common.Run(args, data, model, optimizer)  # with --resume, this restores both of them
+    run = common.Run(args, data, model, optimizer, supervised=True)  # with --resume, this restores both of them
     photos = common.uncropped(data.train, args)  # the training images, whole, to take crops from
 
     for epoch in range(run.first_epoch, args.epochs):

@@ -254,7 +254,7 @@ def _choose_layers(encoder: common.Encoder, wanted: list[str] | None) -> list[st
 def _load(args: Args) -> tuple[common.Encoder, common.Data]:
     encoder = common.open_checkpoint(args.checkpoint, args)
     args.layers = _choose_layers(encoder, args.layers)
-    return encoder, common.load_data_for(args.checkpoint, args)
+    return encoder, common.load_data(args)
 
 
 def main(argv: common.Argv = None) -> None:

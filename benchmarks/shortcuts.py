@@ -11,7 +11,7 @@ import argparse
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -122,14 +122,14 @@ def draw(path: Path, curves: Mapping[str, list[list[float]]]) -> None:
 def full_randbits(lab: Lab) -> None:
     """The notebook's own size, at the two ends, with the small version's settings."""
     rows = tune(lab, Column(f"{SMALL_RANDBITS} 10", "accuracy"))
-    report(lab, "benchmarks.randbits --bits 20", {row: rows[row] for row in rows if row != RANDOM}, [SIMCLR_TERM])
-    report(lab, "benchmarks.randbits --bits 0", {row: rows[row] for row in (PIXELS, SIMCLR, SIMCLR_TERM)})
+    for bits in (20, 0):
+        report(lab, f"benchmarks.randbits --bits {bits}", {row: rows[row] for row in (PIXELS, SIMCLR, SIMCLR_TERM)})
 
 
 def write_tinted(path: Path, data_dir: str) -> None:
     """MNIST at 16 px, each digit mixed half and half with a colour of its own."""
     digits = common.load_cmnist(argparse.Namespace(data_dir=data_dir, colour_bias=None, test_colour_bias=None))
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for seed, (part, count) in enumerate({"train": 6000, "val": 5000, "test": 10_000}.items()):
         split = digits.splits[part].sample(count)
         ink = common.plain_view(split.images().amax(1, keepdim=True), 16)  # N×3×16×16, in white

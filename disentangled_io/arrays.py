@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -138,8 +139,12 @@ def _one_kind(labels: Sequence[np.ndarray], path: Path) -> Sequence[np.ndarray]:
     if len({part.dtype.kind == "U" for part in labels}) == 1:
         return labels
     try:
-        return [part.astype(np.float64) for part in labels]
-    except ValueError:
+        numbers = [
+            [Decimal(str(label)) for label in part.tolist()] if part.dtype.kind != "b" else part for part in labels
+        ]
+        whole = all(number == int(number) for part in numbers for number in part)
+        return [np.array(part, np.int64 if whole else np.float64) for part in numbers]
+    except (ValueError, ArithmeticError):
         raise UserError(
             f"in {path}, some splits are labelled by number and others by name. Label them alike."
         ) from None

@@ -15,7 +15,7 @@ from tqdm import tqdm
 Args = argparse.Namespace
 Argv = Sequence[str] | None
 T = TypeVar("T")
-FORMAT = 2  # of checkpoint.pt and the files beside it
+FORMAT = 3  # of checkpoint.pt and the files beside it
 
 
 class UserError(Exception):
@@ -27,6 +27,11 @@ def fill_defaults(args: Args, **defaults: Any) -> None:
     for flag, value in defaults.items():
         if vars(args).get(flag) is None:
             setattr(args, flag, value)
+
+
+def with_flags(args: Args, **changes: Any) -> Args:
+    """A copy of `args`, with these changes."""
+    return Args(**vars(args) | changes)
 
 
 def optional(module: str) -> Any:

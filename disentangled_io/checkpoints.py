@@ -48,8 +48,9 @@ class EncoderSpec:
     mean: Sequence[float] = (0.0, 0.0, 0.0)
     std: Sequence[float] = (1.0, 1.0, 1.0)
     stem_padding: int = 1  # of that 3×3 convolution
-    config: dict[str, Any] | None = None  # a `vit`'s, as the transformers library has it
+    config: dict[str, Any] | None = None  # a `vit`'s, as transformers has it; a `custom` one's "arch" flag
     framing: dict[str, Any] | None = None  # how a `vit` wants photos resized and cropped
+    white: dict[str, float] | None = None  # the white point of the 16-bit ("I") and float ("F") files it was trained on
 
 
 def _override(spec: EncoderSpec, colours: str | None, stem_padding: int | None) -> EncoderSpec:
@@ -107,6 +108,13 @@ def read_weights(path: Path) -> dict[str, Any]:
     if "format" in saved and not (isinstance(saved["format"], int) and 1 <= saved["format"] <= FORMAT):
         raise UserError(f"{path} has format {saved['format']}; this version reads {FORMAT}. Update to a newer one.")
     return saved
+
+
+def _read_ours(source: Path | str) -> dict[str, Any]:
+    """The checkpoint that `source` names, if one of our trainers wrote it. Otherwise it is empty."""
+    path = checkpoint_path(source)
+    saved = read_weights(path) if path.is_file() else {}
+    return saved if "format" in saved and "settings" in saved else {}
 
 
 def _load(path: Path) -> Any:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from disentangled_io.checkpoints import checkpoint_path, read_weights
+from disentangled_io.base import Args, listing
+from disentangled_io.checkpoints import _read_ours, checkpoint_path
+from disentangled_io.older import update_args
 from disentangled_io.outputs import FREE_SETTINGS
 
 
@@ -17,30 +21,56 @@ class Training(NamedTuple):
 
 
 def read_training(source: str) -> Training:
-    saved = {} if source.startswith("hf:") else read_weights(checkpoint_path(source))
-    if "format" not in saved or "settings" not in saved:
+    saved = _read_ours(source)
+    if not saved:
         return Training({}, "")
-    done, planned = saved["epoch"], saved["settings"]["epochs"]
-    return Training(saved["settings"], f"stopped after epoch {done} of {planned}" if done < planned else "")
+    settings = Args(**saved["settings"])
+    update_args(settings)
+    done, planned = saved["epoch"], settings.epochs
+    return Training(vars(settings), f"stopped after epoch {done} of {planned}" if done < planned else "")
+
+
+def distinct_sources(sources: Sequence[str]) -> list[str]:
+    """Each checkpoint once, however it is spelled."""
+    first: dict[Path, str] = {}
+    for source in sources:
+        first.setdefault(checkpoint_path(source).resolve(), source)
+    return list(first.values())
 
 
 def method_names(sources: Sequence[str], trainings: Sequence[Training]) -> list[str]:
-    """A name per source. Finished runs that differ only in seed, or in where they ran, share one."""
+    """A name per source: its script, and the flags in which it differs from others of that script.
 
-    def method(flags: dict[str, Any]) -> list[str]:
-        return [flags[key] for key in ("script", "model", "loss", "partition") if key in flags]
+    Finished runs that differ only in seed, or in where they ran, share one.
+    """
+    ignored = (FREE_SETTINGS - {"epochs", "dataset", "label_table"}) | {"seed", "data_format"}
+    # Other flags follow from these, and count only among runs that share them. Their usual values go without saying.
+    choices = {"model": None, "loss": "simclr", "partition": "learned"}
 
-    ignored = (FREE_SETTINGS - {"epochs", "dataset", "label_table"}) | {"seed"}
+    def value(settings: dict[str, Any], flag: str) -> Any:
+        found = settings.get(flag)
+        is_path = flag in ("dataset", "label_table", "init_from") and found
+        return os.path.abspath(os.path.expanduser(str(found))) if is_path else found
+
+    def differs(own: dict[str, Any], flag: str) -> bool:
+        if flag in choices and own[flag] != choices[flag]:
+            return True
+        alike = ("script",) if flag in choices else ("script", *choices)
+        peers = [other for other, _ in trainings if all(other.get(key) == own.get(key) for key in alike)]
+        return any(value(peer, flag) != value(own, flag) for peer in peers)
+
+    def shown(own: dict[str, Any], flag: str) -> Any:
+        """As the first run with this value spells it."""
+        return next(other[flag] for other, _ in trainings if flag in other and value(other, flag) == value(own, flag))
+
     names = []
     for source, (own, stopped) in zip(sources, trainings, strict=True):
-        peers = [other.settings for other in trainings if method(other.settings) == method(own)]
-        words = method(own)
-        for flag, value in own.items():
-            if flag not in ignored and any(peer.get(flag) != value for peer in peers):
-                words.append(f"{flag}={value}")
-        name = " ".join(words) or source
+        flags = [flag for flag in own if flag not in ignored and differs(own, flag)]
+        name = " ".join([own["script"], *(f"{flag}={shown(own, flag)}" for flag in flags)]) if own else source
         names.append(f"{name} ({stopped})" if stopped else name)
-    return names
+    # A long list of flags says less than the runs' folders do.
+    folders = {name: [source for source, own in zip(sources, names, strict=True) if own == name] for name in names}
+    return [listing(folders[name], 2) if name.count("=") > 3 else name for name in names]
 
 
 def mean_and_deviation(values: Sequence[float | None]) -> tuple[float | None, float | None]:

@@ -18,7 +18,7 @@ from PIL import Image
 from disentangled_io.arrays import _read_arrays
 from disentangled_io.base import Args, UserError, bar, notice
 from disentangled_io.downloads import locate, unpack
-from disentangled_io.files import cached_images, fingerprint, reading
+from disentangled_io.files import _content_key, cached_images, reading
 from disentangled_io.folders import _Classes, class_folders, load_classes, load_folder
 from disentangled_io.labels import encode_factors
 from disentangled_io.splits import Data, Split, hold_out
@@ -176,7 +176,7 @@ def load_stl10(args: Args) -> Data:
                 for start in range(0, len(images), 512):
                     yield images[start : start + 512]
 
-        store = cached_images(fingerprint(paths), blocks)
+        store = cached_images(_content_key(paths), blocks)
         return Split.of(store, {"class": np.pad(known, (0, len(store) - len(known)), constant_values=-1)})
 
     names = "airplane bird car cat deer dog horse monkey ship truck".split()
@@ -209,7 +209,7 @@ def load_shapes3d(args: Args, count: int | None = 100_000) -> Data:
                 yield images[start : start + step][wanted - start]
 
         factors, values = encode_factors(dict(zip(names, levels, strict=True)))
-        whole = Split.of(cached_images(fingerprint([path], len(rows)), blocks), factors)
+        whole = Split.of(cached_images(_content_key([path], len(rows)), blocks), factors)
     return Data(*hold_out(whole, share=0.1), None, values)
 
 
@@ -231,7 +231,7 @@ def load_cars3d(args: Args) -> Data:
     factors, values = encode_factors({"elevation": elevation, "azimuth": azimuth, "object": car})
     if len(paths) != 183:
         notice(f"{first.parent} holds {len(paths)} cars; the whole of Cars3D has 183.")
-    return Data(Split.of(cached_images(fingerprint(paths), blocks), factors), values=values)
+    return Data(Split.of(cached_images(_content_key(paths), blocks), factors), values=values)
 
 
 def load_sprites(args: Args) -> Data:
@@ -257,7 +257,7 @@ def load_sprites(args: Args) -> Data:
     *columns, characters = np.array(rows, np.int64).T
     names = ("sex", "body", "armour", "hair", "arms", "greaves", "weapon", "animation")
     factors, values = encode_factors(dict(zip(names, columns, strict=True)))
-    whole = Split.of(cached_images(fingerprint(paths.values()), blocks), factors)
+    whole = Split.of(cached_images(_content_key(paths.values()), blocks), factors)
     with reading(index):  # it counts characters from 1, and the file names from 0
         test, val = (np.isin(characters + 1, loadmat(index)[key]) for key in ("testidx", "validx"))
     if len(paths) != 672:

@@ -7,7 +7,6 @@ import json
 import math
 import os
 import warnings
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +18,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from disentangled_io.base import Args, UserError, bar, listing, notice
-from disentangled_io.files import _cached_json, atomic, cache_entry, cached_images, fingerprint
+from disentangled_io.base import FORMAT, Args, UserError, bar, listing, notice
+from disentangled_io.files import _cached_json, _checksum64, atomic, cache_entry, cached_images, fingerprint
 from disentangled_io.images import ImageFiles, _fault, _Files, _Framing, _is_mask, _open_upright, _to_rgb, _White
 from disentangled_io.splits import Split
 
@@ -41,7 +40,8 @@ def _usual_size(paths: Sequence[str], args: Args) -> int:
         with suppress(Exception), warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             sides.append(min(image.size))
     size = max(args.image_size or 64, vars(args).get("eval_size") or 0)
-    with_room = max(size, min(2 * size, 256)) if vars(args).get("crop_area") else size
+    cropped = vars(args).get("crop_area") or vars(args).get("own_augment")
+    with_room = max(size, min(2 * size, 256)) if cropped else size
     return min(int(np.median(sides or [size])), with_room)
 
 
@@ -95,8 +95,9 @@ def _decode_files(
     """The images of absolute `paths`, and what decoding them showed. Both are cached."""
     files_key = fingerprint(paths)
     peaks = _survey(paths, files_key)["peaks"]
-    white = {kind: vars(args).get("white_point") or _white_point(peak) for kind, peak in peaks.items()}
-    key = fingerprint([], files_key, size, tuple(framing), white)
+    given, trained_with = vars(args).get("white_point"), vars(args).get("white") or {}
+    white = {kind: given or trained_with.get(kind) or _white_point(peak) for kind, peak in peaks.items()}
+    key = fingerprint([], files_key, size, tuple(framing), white, FORMAT)
     streamed = len(paths) * size * size * 3 > args.cache_gb * 1e9
 
     with cache_entry(f"{key}.npz") as report:
@@ -114,14 +115,16 @@ def _decode_files(
         deep = "float" if kind == "F" else "16- and 32-bit"
         remarks.append(f"The {deep} files reach {peak:g}. White is {white[kind]:g} in all of them; see --white-point.")
     root = os.path.dirname(os.path.commonprefix([min(paths, default=""), max(paths, default="")]))
-    return store, _Files(root, np.array([os.fsencode(path) for path in paths]), aspects, checksums, faults, remarks)
+    return store, _Files(
+        root, np.array([os.fsencode(path) for path in paths]), aspects, checksums, faults, remarks, white
+    )
 
 
 def _decode_all(
     paths: Sequence[str], size: int, framing: _Framing, white: _White, workers: int, report: Path
 ) -> Iterator[np.ndarray]:
     """Yield the images in blocks, with black for an unreadable one. Last, write what was seen to `report`."""
-    aspects, checksums = np.ones(len(paths), np.float32), np.zeros(len(paths), np.uint32)
+    aspects, checksums = np.ones(len(paths), np.float32), np.zeros(len(paths), np.int64)
     faults: dict[str, str] = {}
     oddities: dict[str, list[str]] = defaultdict(list)
 
@@ -131,7 +134,7 @@ def _decode_all(
             try:
                 image, more_frames = _open_upright(paths[row])
                 pixels[i] = framing(_to_rgb(image, white), size)
-                aspects[row], checksums[row] = image.width / image.height, zlib.crc32(Path(paths[row]).read_bytes())
+                aspects[row], checksums[row] = image.width / image.height, _checksum64(Path(paths[row]).read_bytes())
             except Exception as error:  # decoders raise many kinds
                 faults[paths[row]] = _fault(error)
                 continue

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import hashlib
 import http.client
 import shutil
 import tarfile
@@ -13,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from disentangled_io.base import Args, UserError, say
-from disentangled_io.files import atomic, cache_entry, fingerprint, reading
+from disentangled_io.base import Args, UserError
+from disentangled_io.files import _content_key, _file_checksum, atomic, cache_entry, reading
 
 
 def download(url: str, checksum: str, folder: Path) -> Path:
@@ -46,18 +45,11 @@ def _fetch(url: str, checksum: str, path: Path) -> None:
     unchecked = path.with_name(f".{path.name}.partial")
     try:
         torch.hub.download_url_to_file(url, str(unchecked))
-        if _checksum(unchecked, like=checksum) != checksum:
+        if _file_checksum(unchecked, "md5" if len(checksum) == 32 else "sha256") != checksum:
             raise OSError("it broke off, or has the wrong checksum")
         unchecked.replace(path)
     finally:
         unchecked.unlink(missing_ok=True)
-
-
-def _checksum(path: Path, like: str) -> str:
-    """The file's MD5 or SHA-256, whichever `like` is."""
-    digest = hashlib.md5(usedforsecurity=False) if len(like) == 32 else hashlib.sha256()
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def unpack(archive: Path) -> Path:
@@ -71,9 +63,9 @@ def unpack(archive: Path) -> Path:
             elif member.isfile():
                 tar.extract(member, target, filter="data")
 
-    with cache_entry(fingerprint([archive])) as folder:
+    with cache_entry(_content_key([archive])) as folder:
         if not folder.exists():
-            say(f"Unpacking {archive}")
+            print(f"Unpacking {archive}", flush=True)
             partial = folder.with_suffix(".partial")
             try:
                 partial.mkdir(exist_ok=True)

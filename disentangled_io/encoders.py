@@ -9,22 +9,25 @@ from torch import Tensor
 
 from disentangled_io.base import Args, notice, on_main
 from disentangled_io.checkpoints import EncoderSpec, _override, checkpoint_path, read_weights
-from disentangled_io.files import reading
-from disentangled_io.foreign import _read_from_hub, foreign_resnet
+from disentangled_io.files import _script_of, reading
+from disentangled_io.foreign import _read_published, foreign_resnet
+from disentangled_io.older import _updated_spec
 from disentangled_io.outputs import _resumed_checkpoint, _resumed_settings
 
 
 def _read_encoder(
     source: Path | str, colours: str | None, padding: int | None
 ) -> tuple[EncoderSpec, dict[str, Tensor]]:
-    if str(source).startswith("hf:"):
-        spec, weights = _read_from_hub(str(source))
+    path = checkpoint_path(source)
+    published = not path.exists() and Path(source, "config.json").expanduser().is_file() and not _script_of(path.parent)
+    if str(source).startswith("hf:") or published:
+        with reading(source):
+            spec, weights = _read_published(str(source))
     else:
-        path = checkpoint_path(source)
         saved = read_weights(path)
         if "format" in saved:  # ours: nothing to guess
             with reading(path):
-                return _override(EncoderSpec(**saved["encoder_spec"]), colours, padding), saved["encoder"]
+                return _override(_updated_spec(saved), colours, padding), saved["encoder"]
         spec, weights = foreign_resnet(saved, str(source))
 
     spec = _override(spec, colours, padding)

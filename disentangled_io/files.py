@@ -84,6 +84,23 @@ def fingerprint(paths: Iterable[Path | str], *extra: Any) -> str:
     return digest.hexdigest()[:24]
 
 
+def _checksum64(content: bytes | memoryview) -> int:
+    """Between a million images and another million, 64 bits make a false match in one run of 18 million."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def _file_checksum(path: Path, algorithm: str = "md5") -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+
+
+def _content_key(paths: Iterable[Path], *extra: Any) -> str:
+    """A key that stays the same when the files are copied elsewhere, as jobs on a cluster do with published data."""
+    paths = list(paths)
+    checksums = _cached_json(fingerprint(paths, "checksums"), lambda: [_file_checksum(path) for path in paths])
+    return fingerprint([], checksums, *extra)
+
+
 @contextmanager
 def cache_entry(name: str) -> Iterator[Path]:
     """A path in the cache, locked: of several processes that want it, one fills it and the others wait."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +18,34 @@ from disentangled_io.base import Args, UserError, listing, notice
 from disentangled_io.decoding import load_files, stored_size
 from disentangled_io.files import _script_of
 from disentangled_io.images import IMAGE_SUFFIXES
-from disentangled_io.splits import _ROLES, Data
-from disentangled_io.tables import _read_labels
+from disentangled_io.labels import _Labels
+from disentangled_io.splits import _ROLES, Data, _is_known
+from disentangled_io.tables import _read_table, _table_labels
 
 LITTER = {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
+_OUR_OUTPUT = re.compile(  # what would pass for images in a folder that one of our scripts wrote to
+    r"(curves|neighbours|reconstructions|samples|traversals|tsne|maps|contexts|filters)\.png"
+    r"|(partition|transfer|maps)_\d+\.png|tensorboard"
+)
 _Classes = dict[str, list[str]]  # image files by the name of their class folder; "" for those that are in none
 
 
 def visible(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's entries in name order, without hidden files, the litter of operating systems, and our run folders."""
+    """A folder's entries in name order, without hidden files, the litter of operating systems, and our own output."""
+
+    def is_only_output(entry: os.DirEntry[str]) -> bool:
+        if not (entry.is_dir() and _script_of(entry.path)):
+            return False
+        return not any(inner.is_dir() or inner.name.lower().endswith(IMAGE_SUFFIXES) for inner in _entries(entry.path))
+
+    kept = [entry for entry in _entries(folder) if not is_only_output(entry)]
+    return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+
+
+def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         kept = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in LITTER]
-    kept = [entry for entry in kept if not (entry.is_dir() and _script_of(entry.path))]
-    return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+    return [entry for entry in kept if not _OUR_OUTPUT.fullmatch(entry.name)] if _script_of(folder) else kept
 
 
 def find_images(folder: Path | str, above: tuple[str, ...] = ()) -> list[str]:
@@ -57,11 +75,16 @@ def load_folder(root: Path, args: Args) -> Data:
     return _load_layout(root, _find_parts(root), args)
 
 
-def _load_layout(root: Path, parts: Mapping[str, _Classes], args: Args) -> Data:
+def _load_layout(root: Path, parts: Mapping[str, _Classes], args: Args, with_table: Any = None) -> Data:
     if not parts["train"]:
         raise UserError(f"{root} holds no training images. Looked for {' '.join(IMAGE_SUFFIXES)}.")
     parts = dict(sorted(parts.items(), reverse=True))
-    data = _load_with_table(root, parts, args) if vars(args).get("label_table") else load_classes(parts, None, args)
+    if vars(args).get("label_table"):
+        paths, part_of, _ = _flatten(parts)
+        names = [Path(path).relative_to(root).as_posix() for path in paths]
+        data = (with_table or _load_with_table)(paths, names, part_of, args)
+    else:
+        data = load_classes(parts, None, args)
     if data.train.files:  # which all its splits share
         data.train.files.root = os.path.abspath(root)
     return data
@@ -146,53 +169,70 @@ def _remark_on_lookalikes(folder: Path, classes: _Classes) -> None:
         )
 
 
+# ---- From labels onwards, class folders and tables are alike ---------------------------------------------------------
+
+
 def load_classes(parts: Mapping[str, Mapping[str, list[str]]], size: int | None, args: Args) -> Data:
     """Data from {"train" | "val" | "test": {class name: files}}. Held-out classes are matched by name."""
-    names = sorted(set(parts["train"]) - {""})
-    ids = {name.casefold(): i for i, name in enumerate(names)} | {name: i for i, name in enumerate(names)}
-    keep_all = vars(args).get("keep_unlabelled")
-    paths: list[str] = []
-    labels: list[int] = []
-    part_of: list[str] = []
-    for part, classes in parts.items():
-        numbers = {name: ids.get(name, ids.get(name.casefold(), -1)) for name in classes}
-        unlabelled = len(names) > 1 and set(numbers.values()) == {-1}
-        if part == "val" and unlabelled and not keep_all:
-            raise UserError(
-                f"the validation images of {args.dataset} have no labels: they are in no folder of a training class. "
-                "Sort them into such folders, or give every image's class with --labels."
-            )
-        for name, files in classes.items():
-            if numbers[name] < 0 and part != "train" and not keep_all:
-                why = f"the training set has no class {name!r}" if name else "they have no class"
-                notice(f"Leaving out {len(files)} {part} image(s): {why}.")
-                continue
-            if numbers[name] < 0 and names:
-                notice(f"{len(files)} {part} image(s) are in no folder of a training class, and count as unlabelled.")
-            paths += files
-            labels += [numbers[name]] * len(files)
-            part_of += [part] * len(files)
-    factors = {"class": labels} if len(names) > 1 else {}
-    return _load_parts(paths, part_of, factors, {"class": names}, size, args)
+    paths, part_of, folders = _flatten(parts)
+    trained = sorted(set(parts["train"]) - {""})
+    spelling = {name.casefold(): name for name in trained} | {name: name for name in trained}
+    folders = [spelling.get(name) or spelling.get(name.casefold(), name) for name in folders]
+    names = sorted(set(folders) - {""})
+    number = {name: i for i, name in enumerate(names)}
+    labels = _Labels({"class": np.array([number.get(name, -1) for name in folders])}, {"class": names})
+    return _load_labelled(paths, part_of, labels, size, args)
 
 
-def _load_with_table(root: Path, parts: Mapping[str, _Classes], args: Args) -> Data:
+def _load_with_table(paths: list[str], names: list[str], part_of: list[str], args: Args) -> Data:
     """The folder's images, with the labels and factors of --labels, and its splits if it has them."""
-    paths = [file for classes in parts.values() for files in classes.values() for file in files]
-    part_of = [part for part, classes in parts.items() for files in classes.values() for _ in files]
-    names = [Path(path).relative_to(root).as_posix() for path in paths]
-    factors, values = _read_labels(Path(args.label_table).expanduser(), names, part_of)
-    return _load_parts(paths, part_of, factors, values, None, args)
+    exact = bool(vars(args).get("exact_labels"))
+    table = _read_table(Path(args.label_table).expanduser(), names, exact)
+    part_of = [table.splits.get(i, part) for i, part in enumerate(part_of)]
+    return _load_labelled(paths, part_of, _table_labels(table, exact), None, args)
 
 
-def _load_parts(
-    paths: Sequence[str],
-    part_of: Sequence[str],
-    factors: Mapping[str, Any],
-    values: dict[str, list[str]],
-    size: int | None,
-    args: Args,
-) -> Data:
-    whole = load_files(paths, factors, size or stored_size(paths, args), args)
-    part = np.array(part_of)[whole.rows]
-    return Data(whole.take(part == "train"), whole.take(part == "test"), whole.take(part == "val"), values)
+def _flatten(parts: Mapping[str, Mapping[str, list[str]]]) -> tuple[list[str], list[str], list[str]]:
+    """Each file's path, split and class folder."""
+    rows = [(file, part, name) for part, classes in parts.items() for name, files in classes.items() for file in files]
+    return [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
+
+
+def _load_labelled(paths: Sequence[str], part_of: Sequence[str], labels: _Labels, size: int | None, args: Args) -> Data:
+    """The classes are those of the training images. Held-out files of which nothing is known are left unread."""
+    part, keep_all = np.array(part_of), vars(args).get("keep_unlabelled")
+    factors, values = dict(labels.factors), dict(labels.values)
+    if "class" in factors:
+        factors["class"], values["class"] = _trained_classes(factors["class"], values["class"], part)
+    known = np.zeros(len(paths), bool)
+    for column in factors.values():
+        known |= _is_known(column)
+    if len(values.get("class", [])) < 2:
+        factors.pop("class", None)
+
+    if factors and (part == "val").any() and not (known[part == "val"].any() or keep_all):
+        raise UserError(
+            f"the validation images of {args.dataset} have no labels: they are in no training class. "
+            "Sort them into its class folders, or give every image's class with --labels."
+        )
+    wanted = known | (part == "train") | bool(keep_all)
+    for name, count in Counter(part[~wanted]).items():
+        notice(f"Leaving out {count} {name} image(s): they have no class to be scored on.")
+    if factors and (unlabelled := np.count_nonzero(wanted & ~known)):
+        notice(f"{unlabelled} image(s) are in no training class, and count as unlabelled.")
+    kept = replace(labels, factors={name: column[wanted] for name, column in factors.items()}, values=values)
+    return _load_parts(list(itertools.compress(paths, wanted)), part[wanted], kept, size, args)
+
+
+def _trained_classes(codes: np.ndarray, names: list[str], part: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """The classes numbered anew, with −1 for those that have no training image."""
+    trained = np.unique(codes[(part == "train") & (codes >= 0)])
+    for code, count in Counter(codes[(codes >= 0) & ~np.isin(codes, trained)]).items():
+        notice(f"{count} held-out image(s) cannot be scored: the training set has no class {names[code]!r}.")
+    return np.where(np.isin(codes, trained), np.searchsorted(trained, codes), -1), [names[code] for code in trained]
+
+
+def _load_parts(paths: Sequence[str], part: np.ndarray, labels: _Labels, size: int | None, args: Args) -> Data:
+    whole = load_files(paths, labels.factors, size or stored_size(paths, args), args)
+    train, test, val = (whole.take(part[whole.rows] == name) for name in ("train", "test", "val"))
+    return Data(train, test, val, labels.values, aliases=labels.aliases, spare=labels.spare)

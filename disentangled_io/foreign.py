@@ -84,29 +84,53 @@ def _choose_resnet(tensors: Mapping[str, Tensor], source: str) -> str:
     return best[0]
 
 
-def _read_from_hub(source: str) -> tuple[EncoderSpec, dict[str, Tensor]]:
-    """A ResNet of timm's, or a vision transformer of the transformers library's."""
-    hub = optional("huggingface_hub")
-
-    def fetch(name: str) -> Path:
-        try:
-            return Path(hub.hf_hub_download(source.removeprefix("hf:"), name))
-        except Exception as error:  # its HTTP client raises its own kinds
-            raise UserError(
-                f"cannot fetch {source} ({type(error).__name__}). Check the name and the network."
-            ) from None
-
-    config = json.loads(fetch("config.json").read_bytes())
-    if config.get("model_type") in _VisionTransformer.KINDS:
-        fetch("preprocessor_config.json")
-        return _read_transformer(fetch("model.safetensors").parent, source)
+def _read_published(source: str) -> tuple[EncoderSpec, dict[str, Tensor]]:
+    """A ResNet of timm's, or a vision transformer of the transformers library's, from the hub or from a folder."""
+    config = json.loads(_fetch_file(source, "config.json").read_bytes())
     kind = config.get("architecture") or config.get("model_type")
+    if kind in _VisionTransformer.KINDS:
+        _fetch_file(source, "preprocessor_config.json")
+        folder = _fetch_weights(source).parent if source.startswith("hf:") else Path(source).expanduser()
+        return _read_transformer(folder, source)
     if kind not in (None, *RESNET_BLOCKS):  # variants such as resnetblur50 have a plain ResNet's keys
-        known = ", ".join([*RESNET_BLOCKS, *_VisionTransformer.KINDS])
-        raise UserError(f"{source} is a {kind}. From the hub we can open only timm's and transformers' {known}.")
-    spec, weights = foreign_resnet(read_weights(fetch("model.safetensors")), source)
+        library = "timm" if "architecture" in config else "transformers"
+        raise UserError(
+            f"{source} is a {kind} of {library}. Of timm we open {', '.join(RESNET_BLOCKS)}, such as "
+            f"hf:timm/resnet50.a1_in1k; of transformers, only {', '.join(_VisionTransformer.KINDS)}."
+        )
+
+    spec, weights = foreign_resnet(read_weights(_fetch_weights(source)), source)
     published = config.get("pretrained_cfg", {})
-    return replace(spec, mean=published.get("mean", spec.mean), std=published.get("std", spec.std)), weights
+    if published.get("crop_pct", 1) != 1:
+        notice(f"{source} was scored on {published['crop_pct']:g} of a photo's short side. We take the centre square.")
+    size = published.get("input_size", [spec.image_size])[-1]
+    return replace(
+        spec, image_size=size, mean=published.get("mean", spec.mean), std=published.get("std", spec.std)
+    ), weights
+
+
+def _fetch_file(source: str, name: str) -> Path:
+    if not source.startswith("hf:"):
+        if not (path := Path(source).expanduser() / name).is_file():
+            raise UserError(f"{source} has no {name}. Save both the model and its image processor there.")
+        return path
+    hub = optional("huggingface_hub")
+    try:
+        return Path(hub.hf_hub_download(source.removeprefix("hf:"), name))
+    except Exception as error:  # its HTTP client raises its own kinds
+        cause = f"{name}: {type(error).__name__}"
+        raise UserError(f"cannot fetch {source} ({cause}). Check the name and the network.") from None
+
+
+def _fetch_weights(source: str) -> Path:
+    try:
+        return _fetch_file(source, "model.safetensors")
+    except UserError as missing:
+        try:
+            _fetch_file(source, "model.safetensors.index.json")
+        except UserError:
+            raise missing from None
+    raise UserError(f"{source} has its weights in several shards. Download it, and give its folder.")
 
 
 class _VisionTransformer(nn.Module):

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from disentangled_io.base import UserError, notice
-from disentangled_io.files import _cached_json, cached_images, fingerprint, reading
+from disentangled_io.files import _cached_json, _content_key, cached_images, reading
 from disentangled_io.images import MAX_IMAGE_SIZE, _is_mask
 
 
@@ -67,7 +67,7 @@ def npz_images(path: Path, key: str, in_memory: int = 64 << 20, any_fourth_band:
     def look() -> dict[str, Any]:
         return _survey_array(_image_blocks(path, key), what)
 
-    survey = _cached_json(fingerprint([path], key, "survey"), look) if large else look()
+    survey = _cached_json(_content_key([path], key, "survey"), look) if large else look()
     low, high = survey["low"], survey["high"]
     if low < -0.001 or high > 255.001 or (header.dtype.kind == "f" and 1.001 < high < 8):
         raise UserError(f"{what} runs from {low:g} to {high:g}, which is ambiguous. Scale it to 0-1 or 0-255.")
@@ -79,7 +79,7 @@ def npz_images(path: Path, key: str, in_memory: int = 64 << 20, any_fourth_band:
     def blocks() -> Iterator[np.ndarray]:
         return (_to_uint8(block, white) for block in _image_blocks(path, key))
 
-    return cached_images(fingerprint([path], key), blocks) if large else np.concatenate(list(blocks()))
+    return cached_images(_content_key([path], key), blocks) if large else np.concatenate(list(blocks()))
 
 
 def _check_image_array(header: _Header, what: str) -> None:

@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
@@ -20,13 +21,13 @@ from PIL import Image, ImageOps
 
 from disentangled_io.arrays import _Npz, _read_arrays
 from disentangled_io.base import _READ, FORMAT, Args, UserError, listing, notice, on_main
-from disentangled_io.checkpoints import checkpoint_path
+from disentangled_io.checkpoints import EncoderSpec, checkpoint_path
 from disentangled_io.datasets import DATASETS
 from disentangled_io.decoding import _usual_size
 from disentangled_io.files import _cached_json, _plain_path, fingerprint, reading
-from disentangled_io.folders import _Classes, _load_layout, class_folders, visible
+from disentangled_io.folders import _Classes, _find_parts, _load_layout, _load_parts, class_folders, visible
 from disentangled_io.images import IMAGE_SUFFIXES, ImageFiles, _fault, open_image
-from disentangled_io.labels import encode_factors
+from disentangled_io.labels import _NUMBER, _encode_class, _encode_known, _Labels, _read_column, encode_factors
 from disentangled_io.npz import npz_images
 from disentangled_io.outputs import (
     FREE_SETTINGS,
@@ -39,6 +40,7 @@ from disentangled_io.outputs import (
     _write_config,
 )
 from disentangled_io.splits import _ROLES, Data, Split, join_splits
+from disentangled_io.tables import _read_table
 
 # ---- Settings --------------------------------------------------------------------------------------------------------
 
@@ -60,6 +62,8 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "eval_transfer": {f"probe_{name}": None for name in ("size", "crop_area", "flip", "jitter", "grey", "blur")},
     },
     3: {
+        "all": dict(exact_labels=False, own_augment=None),
+        "simclr_ipirm": dict(drop_last=False),
         "kway_ipirm": dict(lambda_change=0.0),
     },
 }
@@ -77,6 +81,12 @@ def update_args(args: Args, script: str | None = None) -> None:
     """Give the `args` of an older release each setting that they lack, at the value that does what that release did."""
     for name, value in _added_after(1, script or vars(args).get("script")).items():
         vars(args).setdefault(name, value)
+
+
+def _updated_spec(saved: Mapping[str, Any]) -> EncoderSpec:
+    """Before format 3, a checkpoint knew its white point only if a flag gave it."""
+    given = saved.get("settings", {}).get("white_point")
+    return EncoderSpec(**{"white": {"I": given, "F": given} if given else None, **saved["encoder_spec"]})
 
 
 def _keep_older_settings(
@@ -103,7 +113,41 @@ def _keep_older_settings(
     vars(args).update({name: given[name] for name in kept})
 
 
-# ---- Data, as format 1 read them -------------------------------------------------------------------------------------
+# ---- Data, as they were read then ------------------------------------------------------------------------------------
+
+
+def _read_older(path: Path, args: Args) -> Data:
+    """A folder or a .npz, as the release of `args.data_format` read it."""
+    if path.is_file():
+        return load_arrays(path, format_1=args.data_format == 1)
+    if args.data_format == 1:
+        return _folder_in_format_1(path, args)
+    return replace(_load_layout(path, _find_parts(path), args, _table_in_format_2), by_name=True)
+
+
+def _table_in_format_2(paths: list[str], names: list[str], part_of: list[str], args: Args) -> Data:
+    """The first column names the file and the next is the class, whatever they hold. Numbers are floats."""
+    table = _read_table(Path(args.label_table).expanduser(), names, row_numbers=False)
+    labels = _Labels({}, {})
+    for place, (heading, cells) in enumerate(table.columns.items()):
+        name, where, known = heading.lower() if place else "class", table.where(heading), np.array(cells) != ""
+        values: list[str] | None
+        if all(_NUMBER.fullmatch(cell) for cell in cells if cell):
+            numbers = np.array([float(cell.replace(",", ".") or 0) for cell in cells])
+            labels.factors[name], values = (
+                _encode_known(numbers, known) if place else _encode_class(numbers, known, where)
+            )
+        else:
+            labels.factors[name], values = _read_column(cells, where, is_class=not place, exact=False)
+        if values is not None:
+            labels.values[name] = values
+    part = np.array([table.splits.get(i, part) for i, part in enumerate(part_of)])
+    return _load_parts(paths, part, labels, None, args)
+
+
+def _strata_then(data: Data, kept: Sequence[str]) -> tuple[str | None, str | None]:
+    """What the test and the validation images were stratified by. It followed --factors and --label."""
+    return "class" if "class" in kept else None, data.label
 
 
 def _folder_in_format_1(root: Path, args: Args) -> Data:
@@ -188,7 +232,7 @@ def digest_data(split: Split) -> str:
 
 
 def _digest_all(data: Data) -> str:
-    """A hash of every image and factor of every split. Files count by their bytes, so decoding has no part in it."""
+    """Format 2's hash of every image and factor of every split, before any were chosen or held out."""
     digest = hashlib.sha256()
     for part, split in data.splits.items():
         if part != "train" and split.files:  # held-out files without a class are read only by some scripts
@@ -197,7 +241,8 @@ def _digest_all(data: Data) -> str:
         for values in split.factors.values():
             digest.update(values.tobytes())
         if split.files:
-            digest.update(split.files.checksums[split.rows].tobytes())
+            files = (Path(os.fsdecode(path)).read_bytes() for path in split.files.paths[split.rows])
+            digest.update(np.array([zlib.crc32(content) for content in files], np.uint32).tobytes())
         else:
             for start in range(0, len(split), 1024):
                 digest.update(np.ascontiguousarray(split.store[split.rows[start : start + 1024]]).data)
@@ -205,7 +250,7 @@ def _digest_all(data: Data) -> str:
 
 
 def _same_data(saved: Mapping[str, Any], data: Data, args: Args) -> bool:
-    """Is `data` what the checkpoint `saved` was trained on?"""
+    """Is `data` what the checkpoint `saved`, whose run began in format 1 or 2, was trained on?"""
     if saved["format"] == 1:
         return _same_data_as_format_1(saved["data"], data.train, args)
     return saved["digest"] == data.digest and (data.train.files is not None or saved["data"] == digest_data(data.train))
@@ -225,10 +270,12 @@ def _same_data_as_format_1(digest: str, train: Split, args: Args) -> bool:
     return False
 
 
-def _trained_on_in_format_1(saved: Mapping[str, Any], args: Args, load_data: Callable[[Args], Data]) -> bool:
-    """Is --dataset, wherever it now lies, what a checkpoint that began in format 1 was trained on?"""
+def _is_its_data(saved: Mapping[str, Any], args: Args, load_data: Callable[[Args], Data]) -> bool:
+    """Is --dataset, wherever it now lies, what a checkpoint that began in an older format was trained on?"""
     here = {name: getattr(args, name) for name in ("dataset", "data_dir", "workers", "cache_gb")}
     then = Args(**saved["settings"] | here)
+    if vars(then).get("label_table"):
+        then.label_table = args.label_table
     read_so_far = copy.deepcopy(_READ)
     try:
         with redirect_stdout(io.StringIO()):  # this reading is only for the comparison
@@ -247,22 +294,24 @@ def _load_for_older_run(
     """`load_data_for` a run that knows its data by their path and a digest, and its split by the files' names."""
     trained, path = saved["settings"], checkpoint_path(source)
     same_place = Path(args.dataset).expanduser().resolve() == Path(trained["dataset"]).expanduser().resolve()
-    if trained.get("data_format", 1) == 1 and (same_place or args.dataset.lower() not in DATASETS):
-        unchanged = _trained_on_in_format_1(saved, args, load_data)
-        data = load_data(Args(**vars(args) | {"data_format": 1}) if unchanged or same_place else args)
+    in_format_1 = trained.get("data_format", 1) == 1
+    may_have_moved = in_format_1 and args.dataset.lower() not in DATASETS
+    unchanged = (same_place or may_have_moved) and _is_its_data(saved, args, load_data)
+    if in_format_1 and (unchanged or same_place):
+        data = load_data(Args(**vars(args) | {"data_format": 1}))
     else:
         data = load_data(args)
-        unchanged = not saved.get("digest") or saved["digest"] == data.digest
-    if unchanged or not same_place:
+    if not same_place or (unchanged and in_format_1):
         return data
 
     if vars(args).get("label_table") != trained.get("label_table"):
         notice(f"{source} was trained with other --labels, so it may have seen some of these test images.")
-    elif all(getattr(args, flag) == trained[flag] for flag in ("colour_bias", "test_colour_bias")):
+    elif not unchanged:
         changed = f"{args.dataset} has changed since {source} was trained on it"
         if strict:
             raise UserError(f"{changed}. To score it all the same, name it with --dataset.")
         notice(f"{changed}.")
+    if not args.validation or trained["validation"]:
         _keep_test_unseen(data, path.with_name("split.csv"), args)
     return data
 
@@ -270,7 +319,8 @@ def _load_for_older_run(
 def _keep_test_unseen(data: Data, record: Path, args: Args) -> None:
     if not (data.test and data.test.files):
         return
-    seen = _trained_on(data.test, record)
+    seen = _listed_as_training(data.test, record)
+    data.trained_on = int(seen.sum()) if record.exists() else None
     trained_on, data.test = data.test.take(seen), data.test.take(~seen)
     named = f"{len(trained_on)} test image(s) that it was trained on: {listing(trained_on.names(), 3)}."
     if trained_on and setting(args, "keep_unlabelled"):  # the caller wants every image
@@ -282,7 +332,7 @@ def _keep_test_unseen(data: Data, record: Path, args: Args) -> None:
         raise UserError(f"every test image of {args.dataset} was trained on. Put new ones in a test folder.")
 
 
-def _trained_on(test: Split, record: Path) -> np.ndarray:
+def _listed_as_training(test: Split, record: Path) -> np.ndarray:
     """Which images of `test` a run's split.csv lists as training images."""
     if not record.exists():
         notice(f"There is no {record}, so some test images may have been trained on.")

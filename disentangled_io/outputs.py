@@ -19,7 +19,7 @@ from disentangled_io.splits import Split
 
 RUN_FILES = ("config.json", "log.jsonl", "checkpoint.pt", "results.json")
 _TRAINERS_WRITE = (  # besides those
-    *("split.csv", "curves.png", "partitions.csv", "partition_*.png"),
+    *("split.csv", "curves.png", "neighbours.png", "partitions.csv", "partition_*.png"),
     *("reconstructions.png", "samples.png", "traversals.png", "transfer_*.png", "tsne.png"),
 )
 # Settings that a resumed run may change. The data are compared by content, so they may move.
@@ -27,19 +27,29 @@ FREE_SETTINGS = {
     *("out", "resume", "epochs", "device", "precision", "compile", "workers", "tensorboard", "eval_every"),
     *("dataset", "label_table", "data_dir", "cache_gb", "preset", "sync_batchnorm"),
 }
+_CLAIM: dict[str, Any] = {"out": None, "outputs": ()}  # this evaluation's folder, and what `check_out` found it free of
 _LOCKS: dict[Path, BaseFileLock] = {}  # on the run folders that this process writes to
 
 
 def check_out(args: Args, *outputs: str) -> None:
     """Refuse an evaluation's --out now, rather than after its long part. `outputs` are globs of what it writes."""
     on_main(lambda: _evaluation_folder(args, *outputs))
+    _CLAIM.update(out=None, outputs=outputs)
 
 
 def claim_out(args: Args) -> Path:
     """Make an evaluation's output folder, and record the settings in it."""
-    out = _make_folder(args, _evaluation_folder)
+    out = _CLAIM["out"] = _make_folder(args, _evaluation_folder)
     _write_config(out, args)
     return out
+
+
+def _give_up_claim() -> None:
+    """An evaluation that fails before its results.json takes back what it wrote, so that it can be run again."""
+    out = _CLAIM["out"]
+    if out and not (out / "results.json").exists():
+        for path in [path for pattern in ("config.json", *_CLAIM["outputs"]) for path in out.glob(pattern)]:
+            path.unlink()
 
 
 def _run_folder(args: Args) -> Path:
@@ -67,7 +77,7 @@ def _evaluation_folder(args: Args, *outputs: str) -> Path:
 
 def _numbered_folder(stem: str, newest: bool) -> Path:
     """runs/STEM-N, with the next N or the newest."""
-    endings = [path.name.removeprefix(f"{stem}-") for path in Path("runs").glob("*")]
+    endings = [path.name[len(stem) + 1 :] for path in Path("runs").glob("*") if path.name.startswith(f"{stem}-")]
     last = max((int(ending) for ending in endings if ending.isdecimal()), default=0)
     return Path("runs", f"{stem}-{last if newest and last else last + 1}")
 
@@ -138,4 +148,6 @@ def _resumed_settings(args: Args) -> dict[str, Any]:
 
 
 def _flag(name: str) -> str:
-    return "--" + {"init_from": "init", "label_table": "labels"}.get(name, name).replace("_", "-")
+    return "--" + {"init_from": "init", "label_table": "labels", "own_augment": "augment"}.get(name, name).replace(
+        "_", "-"
+    )

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disentangled_io.base import Args, on_main, rank, say
+from disentangled_io.base import Args, listing, on_main, rank, say
 from disentangled_io.files import _plain_path, _write_csv
 from disentangled_io.plots import figure, show_images
 from disentangled_io.splits import Data, Split, _is_known, to_float
@@ -86,7 +86,7 @@ def _write_kept(run: _Run) -> None:
         write_partitions(run.out, run.data.train, subsets, firmness, first=dropped + 1)
 
 
-# ---- Two subsets. Known factors only describe a partition, and have no part in finding it ----------------------------
+# ---- A few subsets. Known factors only describe a partition, and have no part in finding it --------------------------
 
 
 def agreement(data: Data, side: Tensor) -> dict[str, float]:
@@ -107,7 +107,7 @@ def chance_agreement(data: Data, side: Tensor) -> dict[str, float]:
 
 
 def _count_sides(data: Data, side: np.ndarray) -> dict[str, tuple[list[str], np.ndarray]]:
-    """For each known factor: the names of its V values, and 2×V counts of them on each side."""
+    """For each known factor: the names of its V values, and K×V counts of them in each subset."""
     counted = {}
     for name, column in data.train.factors.items():
         known = _is_known(column)
@@ -116,14 +116,14 @@ def _count_sides(data: Data, side: np.ndarray) -> dict[str, tuple[list[str], np.
             values = [f"decile {i + 1}" for i in range(10)]
             column = np.digitize(column, np.quantile(column, np.arange(1, 10) / 10))
         if values and len(values) > 1 and len(column):
-            counts = np.zeros((2, len(values)), int)
+            counts = np.zeros((max(2, side.max() + 1), len(values)), int)
             np.add.at(counts, (side[known], column), 1)
             counted[name] = values, counts
     return counted
 
 
 def _matched_share(counts: np.ndarray) -> float:
-    if counts.shape[1] == 2:
+    if counts.shape == (2, 2):
         return float(max(counts.trace(), counts[::-1].trace()) / counts.sum())
     return float(counts.max(0).sum() / counts.sum())
 
@@ -139,8 +139,24 @@ def report_sides(path: Path, data: Data, side: Tensor, firmness: Tensor, title: 
     return {"share": share, "agreement": scores, "chance": chance}
 
 
+def report_groups(path: Path, data: Data, group: Tensor, firmness: Tensor, title: str) -> dict[str, Any]:
+    """`report_sides` for more than two subsets. The adjusted Rand index is 1 for a match, and 0 by chance."""
+    from sklearn.metrics import adjusted_rand_score
+
+    draw_sides(path, data, group, title, firmness)
+    sizes, rand = group.bincount().tolist(), {}
+    for name, column in data.train.factors.items():
+        if name in data.values:
+            rand[name] = float(adjusted_rand_score(column[column >= 0], group.numpy()[column >= 0]))
+    say(f"{title}: subsets of {listing(sizes)} images")
+    if rand:
+        say("  adjusted Rand index: " + ", ".join(f"{name} {index:.2f}" for name, index in rand.items()))
+    scores, chance = agreement(data, group), chance_agreement(data, group)
+    return {"sizes": sizes, "agreement": scores, "chance": chance, "adjusted_rand": rand}
+
+
 def draw_sides(path: Path, data: Data, side: Tensor, title: str, firmness: Tensor | None = None) -> None:
-    """Draw images from both sides of a 0/1 split, the firmest first, and the factors that it follows most."""
+    """Draw images from each of a partition's few subsets, the firmest first, and the factors that it follows most."""
     sides = side.long().cpu().numpy()
     order = np.random.default_rng(0).permutation(len(sides))
     if firmness is not None:
@@ -148,29 +164,37 @@ def draw_sides(path: Path, data: Data, side: Tensor, title: str, firmness: Tenso
     counted, scores, chance = _count_sides(data, sides), agreement(data, side), chance_agreement(data, side)
     shown = sorted(scores, key=lambda name: chance[name] - scores[name])[:6]
     rows = math.ceil(len(shown) / 2)
-    with figure(path, 10, 2.9 + 2.2 * rows) as canvas:
+    count = max(2, sides.max() + 1)
+    top = math.ceil(count / 2)  # the rows of pictures
+    with figure(path, 10, 2.9 * top + 2.2 * rows) as canvas:
         canvas.suptitle(title)
-        grid = canvas.add_gridspec(1 + rows, 2, height_ratios=[1.5] + [1] * rows)
-        for subset in (0, 1):
+        grid = canvas.add_gridspec(top + rows, 2, height_ratios=[1.5] * top + [1] * rows)
+        for subset in range(count):
             members = order[sides[order] == subset]
             images = to_float(data.train.images(members[:32]))
-            show_images(canvas.add_subplot(grid[0, subset]), images, 8, f"subset {subset}: {len(members):,} images")
+            show_images(
+                canvas.add_subplot(grid[subset // 2, subset % 2]),
+                images,
+                8,
+                f"subset {subset}: {len(members):,} images",
+            )
         for i, name in enumerate(shown):
-            cell, letters = (grid[1, :], 120) if len(shown) == 1 else (grid[1 + i // 2, i % 2], 60)
+            cell, letters = (grid[top, :], 120) if len(shown) == 1 else (grid[top + i // 2, i % 2], 60)
             heading = f"{name}: agreement {scores[name]:.2f}, chance {chance[name]:.2f}"
             _draw_counts(canvas.add_subplot(cell, title=heading, ylabel="images"), *counted[name], letters)
 
 
 def _draw_counts(axes: Any, values: Sequence[str], counts: np.ndarray, letters: int) -> None:
-    """A pair of bars for each value. The labels slant if they come to more `letters` than fit."""
+    """A bar for each value and subset. The labels slant if they come to more `letters` than fit."""
     places = np.arange(len(values))
-    axes.bar(places - 0.2, counts[0], 0.4, label="subset 0")
-    axes.bar(places + 0.2, counts[1], 0.4, label="subset 1")
+    width = 0.8 / len(counts)
+    for subset, row in enumerate(counts):
+        axes.bar(places - 0.4 + (subset + 0.5) * width, row, width, label=f"subset {subset}")
     ticks = places[:: math.ceil(len(values) / 20)]
     labels = [values[tick][:20] for tick in ticks]
     axes.set_xticks(ticks, labels, rotation=60 if len("  ".join(labels)) > letters else 0)
     axes.margins(y=0.25)
-    axes.legend(frameon=False, ncols=2, loc="upper right")
+    axes.legend(frameon=False, ncols=min(len(counts), 5), loc="upper right")
 
 
 def describe_sides(path: Path, data: Data, side: Tensor, title: str) -> dict[str, float]:

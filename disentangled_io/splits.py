@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from disentangled_io.files import _checksum64
 from disentangled_io.images import ImageFiles, _Files, _FramedArray
 
 MAX_HELD_OUT = 10_000
@@ -29,6 +30,7 @@ class Split:
     factors: dict[str, np.ndarray] = field(default_factory=dict)  # a value per row; −1 or NaN where it is unknown
     on_gpu: Tensor | None = None
     files: _Files | None = None  # if the store was decoded from files
+    _checksums: np.ndarray | None = field(default=None, init=False, repr=False)  # once they have been asked for
 
     @staticmethod
     def of(store: np.ndarray | ImageFiles, factors: Mapping[str, Any] | None = None) -> Split:
@@ -40,7 +42,9 @@ class Split:
 
     def take(self, which: np.ndarray) -> Split:
         factors = {name: values[which] for name, values in self.factors.items()}
-        return Split(self.store, self.rows[which], factors, files=self.files)
+        taken = Split(self.store, self.rows[which], factors, files=self.files)
+        taken._checksums = None if self._checksums is None else self._checksums[which]
+        return taken
 
     def sample(self, count: int | None, seed: int = 0) -> Split:
         """At most `count` rows, drawn at random and left in order."""
@@ -60,6 +64,16 @@ class Split:
         """B×C×H×W uint8."""
         pixels = np.asarray(self.store[self.rows[which]])
         return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+    def checksums(self) -> np.ndarray:
+        """An int64 for each image's content: its file's bytes, or its pixels in an array."""
+        if self.files is not None:
+            return self.files.checksums[self.rows]
+        if self._checksums is None:
+            store = self.store.array if isinstance(self.store, _FramedArray) else self.store
+            blocks = (np.ascontiguousarray(store[self.rows[i : i + 1024]]) for i in range(0, len(self), 1024))
+            self._checksums = np.array([_checksum64(image.data) for block in blocks for image in block], np.int64)
+        return self._checksums
 
     def names(self) -> list[str]:
         """Each image's file, relative to the data set's folder. An array's images are named by their row in it."""
@@ -83,7 +97,10 @@ class Data:
     centre: float = 1.0  # share of the side that evaluation keeps
     labelled: Split | None = None  # the training images that have a label; `load_data` fills it in
     by_name: bool = False  # whether a file's name decides if it is held out
-    digest: str = ""  # of all images and factors, before any were chosen; `load_data` fills it in
+    digest: str = ""  # of the images and factors of each split; `load_data` fills it in
+    aliases: dict[str, str] = field(default_factory=dict)  # other names of factors, such as the class's heading
+    spare: list[str] = field(default_factory=list)  # factors that are kept only if a flag names them
+    trained_on: int | None = None  # how many test images the checkpoint under test has seen, if that is known
 
     @property
     def classes(self) -> list[str]:
@@ -94,6 +111,16 @@ class Data:
         """Those of "train", "val" and "test" that hold images."""
         named = {"train": self.train, "val": self.val, "test": self.test}
         return {name: split for name, split in named.items() if split}
+
+
+def _digest(data: Data) -> str:
+    """A hash of each split's images, in their order, and of their factors."""
+    digest = hashlib.sha256()
+    for part, split in data.splits.items():
+        digest.update(f"{part} {len(split)}".encode())
+        for column in (split.checksums(), *split.factors.values()):
+            digest.update(column.tobytes())
+    return digest.hexdigest()[:24]
 
 
 def hold_out(split: Split, by: str | None = None, share: float = 0.2, by_name: bool = False) -> tuple[Split, Split]:

@@ -2,19 +2,21 @@
 
 It runs IP-IRM's partition search (Eq. 3) on frozen features. After each partition it removes from the features the
 direction that tells the two sides apart, so that the next search has to find something else. Labels, if there are
-any, only describe what was found.
+any, only describe what was found. For one factor with several values, such as four styles, --groups runs k-means.
 
   python examples/find_splits.py photos/
   python examples/find_splits.py photos/ --max-ratio 10 --checkpoint hf:facebook/dinov2-small
+  python examples/find_splits.py photos/ --groups 4
 """
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from sklearn.cluster import KMeans
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts, which need not be installed
@@ -35,6 +37,14 @@ def find_splits(features: Tensor, count: int, max_ratio: float = 2.0) -> Iterato
         z = z - torch.outer(z @ direction, direction)
 
 
+def find_groups(features: Tensor, count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """Every image's group, by k-means, and how much nearer it is to that centre than to the next."""
+    z = F.normalize(features - features.mean(0))  # as the search sees them
+    distances = KMeans(count, n_init=10, random_state=seed).fit_transform(z.cpu().numpy())  # N×count
+    nearest = torch.from_numpy(distances).topk(2, largest=False)
+    return nearest.indices[:, 0], nearest.values[:, 1] - nearest.values[:, 0]
+
+
 def parse_args(argv: common.Argv = None) -> common.Args:
     parser = common.Parser("find_splits", __doc__)
     parser.usage = "%(prog)s FOLDER [flags]"
@@ -44,6 +54,9 @@ def parse_args(argv: common.Argv = None) -> common.Args:
     add("--checkpoint", default="hf:timm/resnet18.a1_in1k", help="a run folder, a checkpoint file or hf:OWNER/NAME")
     add("--partitions", type=common.COUNT, default=4, help="how many to find")
     add("--max-ratio", type=common.number(float, 1, 1e6), default=2.0, help="a subset may be this many times the other")
+    add(
+        "--groups", type=common.number(int, 2, 100), metavar="K", help="one partition into K groups instead, by k-means"
+    )
     parser.add_weights_flags(add)
     parser.set_defaults(keep_unlabelled=True)
     return parser.parse(argv)
@@ -54,9 +67,11 @@ def main(argv: common.Argv = None) -> None:
     args = parse_args(argv)
     common.check_out(args, "partitions.csv", "partition_*.png")
     encoder = common.open_checkpoint(args.checkpoint, args)
-    data = common.load_data(args)
+    data = common.load_data(common.with_flags(args, limit=None))  # --limit is for all splits together
     images = common.join_splits(list(data.splits.values()))  # nothing is trained, so nothing is held out
     images = images.take(images.rows.argsort()).sample(args.limit, args.seed)  # back in the files' order
+    if args.groups and args.groups > len(images):
+        raise common.UserError(f"--groups {args.groups} is more than the {len(images)} images.")
     features = common.features(encoder, images, args, args.image_size, data.centre)  # N×D
     if common.rank() > 0:
         return
@@ -64,13 +79,17 @@ def main(argv: common.Argv = None) -> None:
     common.seed(args.seed)
     out = common.claim_out(args)
     data = common.Data(images, values=data.values)
+    found: Iterable[tuple[Tensor, Tensor]]
+    report: Callable[..., dict[str, object]]
+    if args.groups:
+        found, report = [find_groups(features, args.groups, args.seed)], common.report_groups
+    else:
+        found, report = find_splits(features.to(args.device), args.partitions, args.max_ratio), common.report_sides
     sides, firmness, reports = [], [], []
-    for number, (side, firm) in enumerate(find_splits(features.to(args.device), args.partitions, args.max_ratio), 1):
+    for number, (side, firm) in enumerate(found, 1):
         sides.append(side.cpu())
         firmness.append(firm.cpu())
-        reports.append(
-            common.report_sides(out / f"partition_{number:02d}.png", data, side, firm, f"Partition {number}")
-        )
+        reports.append(report(out / f"partition_{number:02d}.png", data, side, firm, f"Partition {number}"))
     common.write_partitions(out, images, torch.stack(sides, 1), torch.stack(firmness, 1))
     common.write_json(out / "results.json", {"partitions": reports})
     common.say(f"\nThe pictures and partitions.csv are in {out}")

@@ -49,10 +49,10 @@ def load(run_folder: str) -> Model:
     raise common.UserError(f"{run_folder} has no decoder: give a run of discont.py, mix.py or vaes.py.")
 
 
-def read(path: str, size: int) -> Tensor:
+def read(path: str, size: int, white: dict[str, float] | None = None) -> Tensor:
     """The centre square of an image file: 3×S×S, in [0, 1]."""
     with common.reading(path):
-        pixels = common.read_image(path, size)  # S×S×3
+        pixels = common.read_image(path, size, white)  # S×S×3
     return torch.tensor(pixels).permute(2, 0, 1) / 255
 
 
@@ -71,8 +71,8 @@ def main(argv: common.Argv = None) -> None:
         raise common.UserError(f"{args.out} already exists. Choose another --out.")
 
     model = load(args.run)
-    size = model.encoder.spec.image_size
-    x = torch.stack([read(args.first, size), read(args.second, size)])  # 2×3×S×S
+    spec = common.load_encoder(args.run).spec
+    x = torch.stack([read(path, spec.image_size, spec.white) for path in (args.first, args.second)])  # 2×3×S×S
     codes = encode(model, x)
     chunks = range(codes.shape[1])
     if args.chunk is not None and args.chunk not in chunks:

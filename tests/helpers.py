@@ -27,6 +27,7 @@ TRAINERS = {  # the smallest form of every method
     "moco": f"moco_ipirm {IPIRM} --queue-size 50",
     "simsiam": f"simsiam_ipirm {IPIRM} --projection-dim 16 --optimizer sgd",
     "kway": f"kway_ipirm {IPIRM} --subset-size 4",
+    "change": f"kway_ipirm {IPIRM} --lambda-change 10",
     "supervised": "supervised --arch cnn --mixup 0.5",
     "tc": "vaes --model tc",
     "factor": "vaes --model factor --arch mlp",
@@ -72,7 +73,7 @@ def without_pictures():
     """Drawing takes most of a tiny run's time."""
     patches = ExitStack()
     partitions = ("disentangled_io.partitions.draw_sides", "disentangled_io.partitions._draw_subsets")
-    for name in (*partitions, "common.plot_curves", "common.report_chunks", "vaes.draw"):
+    for name in (*partitions, "common.plot_curves", "common._draw_neighbours", "common.report_chunks", "vaes.draw"):
         patches.enter_context(mock.patch(name, lambda *_, **__: {}))
     return patches
 

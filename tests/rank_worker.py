@@ -16,7 +16,27 @@ import common
 EVALUATIONS = {
     "knn": "eval_transfer --protocol knn",
     "finetune": "eval_transfer --protocol finetune --steps 3 --batch-size 15 --lr 0.1 --weight-decay 0 --augment crop",
+    "labels": "eval_transfer --protocol knn --label class Class",
     "codes": "eval_disentangle --fast",
+}
+
+
+OWN = """
+import torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.unused = torch.nn.Linear(768, 8), torch.nn.Linear(1, 1)
+
+    def forward(self, x):
+        torch.rand(len(x) * self.training)  # as dropout would draw
+        return self.layer(x.view(len(x), -1))
+
+def views(image):
+    return image / 255 * torch.rand(3, 16, 16)
+"""
+COMMANDS = TRAINERS | {
+    "own": "kway_ipirm --arch own.py:Net --augment own.py:views --lambda-change 10 --partition-start 0"
 }
 
 
@@ -26,13 +46,14 @@ def first_steps(data, out):
 
     def keep(optimizer, *_):
         if name not in gradients:
-            gradients[name] = torch.cat([p.grad.flatten() for group in optimizer.param_groups for p in group["params"]])
+            weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+            gradients[name] = torch.cat([p.grad.flatten() for p in weights])
 
     def affine(self, x):
         return x if self.weight is None else (x.transpose(1, -1) * self.weight + self.bias).transpose(1, -1)
 
     with without_pictures(), mock.patch.object(_BatchNorm, "forward", affine), register_optimizer_step_pre_hook(keep):
-        for name, command in TRAINERS.items():
+        for name, command in COMMANDS.items():
             random = "--partition random" * ("--partition" in command)
             run(command, random, "--dataset", data, f"--epochs 1 --lr 1e-9 --batch-size 15 --out={out}/{name}")
         for name, command in EVALUATIONS.items():

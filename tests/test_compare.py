@@ -1,15 +1,14 @@
 """Several checkpoints in one table, beside an untrained encoder and raw pixels."""
 
-import csv
 import json
-import shutil
 import statistics
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import load, patterned, refused, run, save_encoder, save_images, without_pictures
+from helpers import load, refused, run, save_encoder, save_images, without_pictures
 from sklearn.neighbors import KNeighborsClassifier
 
 import common
@@ -56,7 +55,15 @@ def test_methods_get_the_mean_and_deviation_of_their_single_runs(runs):
 
 def test_one_checkpoint_keeps_the_released_output(runs):
     results = run(KNN, "--dataset", runs / "one.npz", "--checkpoint", runs / "b", "--out out")
-    assert set(results) == {"accuracy", "metric", "knn_top1", "knn_top5", "datasets"}
+    assert set(results) == {
+        "accuracy",
+        "metric",
+        "knn_top1",
+        "knn_top5",
+        "datasets",
+        "test_images",
+        "test_images_trained_on",
+    }
     assert Path("out/table.txt").read_text().split()[:4] == ["data", "set", "metric", "knn"]
     assert json.loads(Path("out/config.json").read_text())["settings"]["checkpoint"] == str(runs / "b")
     assert eval_transfer.parse_args("--checkpoint x --dataset y".split()).checkpoint == "x"
@@ -109,21 +116,29 @@ def test_pixels_are_shrunk_and_serve_every_protocol(protocol, tiny):
     assert results["runs"][1].get("image_size", 32) == 32
 
 
-def test_checkpoints_with_different_test_sets_are_pointed_out(capsys):
-    for label in range(2):
-        save_images(f"photos/{label}", patterned([label] * 10))
-    with without_pictures():
-        run("supervised --arch mlp --epochs 1 --dataset photos --out old")
-    for file in load("photos").test.names()[:1]:  # another image of its class is held out in its place
-        Path("photos", file).unlink()
-    shutil.copy(save_encoder("e.pt"), "other.pt")
-    run(KNN, "--dataset photos --checkpoint e.pt other.pt --out same")
-    assert "different splits" not in capsys.readouterr().out
-    run(KNN, "--dataset photos --checkpoint e.pt old --out out")
-    assert "different splits of photos" in capsys.readouterr().out
-    with open("out/split.csv", newline="") as file:
-        tested = [row["dataset"] for row in csv.DictReader(file) if row["split"] == "test"]
-    assert tested == ["photos"] * 4 + ["photos, for old"] * 3
+def test_rows_are_named_by_what_differs_or_else_by_their_folders():
+    def names(*changes):
+        usual = dict(script="simclr_ipirm", loss="simclr", partition="learned", dataset="p", a=0, b=0, c=0, d=0)
+        return common.method_names("xyz"[: len(changes)], [common.Training(usual | own, "") for own in changes])
+
+    assert names({}, {"dataset": "p/", "seed": 1}) == ["simclr_ipirm"] * 2
+    assert names({}, {"partition": "none"}) == ["simclr_ipirm partition=learned", "simclr_ipirm partition=none"]
+    assert names({}, {"seed": 1}, dict(a=1, b=1, c=1, d=1)) == ["x, y", "x, y", "z"]
+
+
+def test_several_labels_take_one_pass_and_score_as_each_does_alone(monkeypatch):
+    save_images("set", np.random.default_rng(0).integers(0, 256, (60, 16, 16, 3), np.uint8))
+    rows = [f"{i:03d},{'ab'[i % 2] if i > 5 else ''},{'xyz'[i % 3] if i < 55 else ''}" for i in range(60)]
+    Path("t.csv").write_text("\n".join(["file,Person,lighting", *rows]))
+    start = KNN, "--dataset set --labels t.csv --checkpoint", save_encoder("e.pt")
+    with mock.patch.object(common, "features", wraps=common.features) as features:
+        together = run(*start, "--label person lighting --baselines pixels --out both")
+    assert sum(len(call.args[1]) for call in features.call_args_list) == 2 * 60
+    assert Path("both/table.txt").read_text().split()[:5] == ["knn", "runs", "person", "lighting", "average"]
+    for label in ("person", "lighting"):
+        assert (
+            together["runs"][0]["datasets"][label] == run(*start, "--label", label, "--out", label)["datasets"]["set"]
+        )
 
 
 def test_disentanglement_beside_the_baselines(runs, monkeypatch):

@@ -29,7 +29,7 @@ class Finished(Exception):
 class MetaRun(common.Run):
     """Feeds a script's own loop two batches on the meta device, where reading any value raises."""
 
-    def __init__(self, args, data, model, optimizer):
+    def __init__(self, args, data, model, optimizer, supervised=False):
         self.args, self.data, self.model, self.first_epoch, self._sums, self._batch = args, data, model, 1, {}, 6
         self.scaler = torch.amp.GradScaler("cpu", enabled=False)
         self.state = {"sides": torch.zeros(37, 2, dtype=torch.bool), "step": 0, "anneal_steps": 5}

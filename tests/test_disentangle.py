@@ -181,8 +181,8 @@ def test_seeds_of_a_method_share_a_row(tiny, capsys):
     with open("scores/table.csv") as file:
         rows = list(csv.DictReader(file))
     assert [(r["method"], r["runs"]) for r in rows] == [
-        ("vaes beta beta=4.0", "2"),
-        ("vaes beta beta=2.0", "1"),
+        ("vaes model=beta beta=4.0", "2"),
+        ("vaes model=beta beta=2.0", "1"),
         ("'=other.pt", "1"),
     ]
     values = [each["irs"] for each in results["runs"][:2]]
@@ -206,8 +206,11 @@ def test_a_run_that_was_stopped_is_not_averaged_with_finished_ones(tiny, capsys,
     monkeypatch.setattr(metrics, "draw_maps", lambda *_: None)
     results = run("eval_disentangle --checkpoint finished stopped --fast --out early")
     counts = {name: row["runs"] for name, row in results["methods"].items()}
-    assert counts == {"vaes beta": 1, "vaes beta (stopped after epoch 1 of 2)": 1} and "irs" not in results
+    assert counts == {"vaes model=beta": 1, "vaes model=beta (stopped after epoch 1 of 2)": 1} and "irs" not in results
     assert "Finish it with --resume" in capsys.readouterr().out
 
     run(*train, "--seed 1 --out stopped --resume")
-    assert run("eval_disentangle --checkpoint finished stopped --fast --out late")["methods"]["vaes beta"]["runs"] == 2
+    assert (
+        run("eval_disentangle --checkpoint finished stopped --fast --out late")["methods"]["vaes model=beta"]["runs"]
+        == 2
+    )

@@ -21,6 +21,7 @@ def torchrun(*parts, port=None):
 def test_ranks_give_the_answer_of_one_process(nodes, each, tiny, monkeypatch):
     """37 images in batches of 15 divide by neither 2 nor 4. The workers turn warnings into errors."""
     save_encoder("encoder.pt")
+    Path("own.py").write_text(rank_worker.OWN)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--nnodes={nodes} --nproc_per_node={each}"
@@ -31,14 +32,14 @@ def test_ranks_give_the_answer_of_one_process(nodes, each, tiny, monkeypatch):
     rank_worker.first_steps(tiny, "single")
 
     single = torch.load("single/gradients0.pt", weights_only=True)
-    assert set(single) == {*TRAINERS, "finetune"}
+    assert set(single) == {*TRAINERS, "own", "finetune"}
     for rank in range(nodes * each):
         for name, gradient in torch.load(f"ranks/gradients{rank}.pt", weights_only=True).items():
             assert (gradient - single[name]).norm() < 2e-3 * gradient.norm(), name
         assert torch.equal(torch.load(f"sides{rank}.pt", weights_only=True), checkpoint("whole")["state"]["sides"])
     for name in TRAINERS:
         assert log(f"ranks/{name}")[0]["loss"] == pytest.approx(log(f"single/{name}")[0]["loss"], rel=1e-4), name
-    for name, key in (("knn", "accuracy"), ("finetune", "accuracy"), ("codes", "irs")):
+    for name, key in (("knn", "accuracy"), ("labels", "accuracy"), ("finetune", "accuracy"), ("codes", "irs")):
         scores = [json.loads(Path(side, name, "results.json").read_text())[key] for side in ("ranks", "single")]
         assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 

@@ -130,13 +130,16 @@ def test_solo_learns_cifar_stem_is_guessed_aloud_and_can_be_overridden(capsys):
     assert (spec.mean, spec.std, spec.stem_padding) == (*common.CIFAR_COLOURS, 2)
 
 
-def test_safetensors_and_the_hubs_normalisation(monkeypatch):
+def test_safetensors_and_the_hubs_normalisation(monkeypatch, capsys):
     hub = pytest.importorskip("huggingface_hub")
     pytest.importorskip("safetensors.torch").save_file(resnet().state_dict(), "model.safetensors")
     assert_opens_as("model.safetensors", resnet())
     Path("config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.5] * 3}}))
     monkeypatch.setattr(hub, "hf_hub_download", lambda repository, name: {"owner/model": name}[repository])
     assert_opens_as("hf:owner/model", resnet(), ([0.5] * 3, [0.5] * 3))
+    Path("config.json").write_text(json.dumps({"pretrained_cfg": {"input_size": [3, 160, 160], "crop_pct": 0.95}}))
+    assert common.load_encoder("hf:owner/model").spec.image_size == 160
+    assert "scored on 0.95 of a photo's short side" in capsys.readouterr().out
     Path("config.json").write_text(json.dumps({"architecture": "resnetblur18"}))
     with pytest.raises(common.UserError, match="is a resnetblur18"):
         common.load_encoder("hf:owner/model")

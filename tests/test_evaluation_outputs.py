@@ -10,7 +10,7 @@ from helpers import patterned, refused, run, save_encoder, save_images
     "command, outputs",
     [
         ("eval_disentangle --fast", {"table.txt", "table.csv", "maps.png"}),
-        ("eval_disentangle --fast --checkpoint e.pt", {"table.txt", "table.csv", "maps_01.png", "maps_02.png"}),
+        ("eval_disentangle --fast --checkpoint f.pt", {"table.txt", "table.csv", "maps_01.png", "maps_02.png"}),
         ("eval_transfer --protocol knn", {"table.txt", "split.csv"}),
         ("nico_ood --epochs 1 --test-seen 1", {"split.json", "contexts.png"}),
         ("visualize_filters --layers 0 --examples 1 --clusters 1", {"filters.png"}),
@@ -21,6 +21,7 @@ def test_every_output_is_refused_if_the_user_has_a_file_of_its_name(command, out
     for label in range(2):
         for c, context in enumerate(("day", "fog")):
             save_images(f"tree/{label}/{context}", patterned([label] * 4, seed=c))
+    save_encoder("f.pt", "cnn")
     start = command, "--dataset tree --checkpoint", save_encoder("e.pt", "cnn")
     Path("shared").mkdir()
     Path("shared/notes.txt").write_text("mine")

@@ -110,3 +110,10 @@ def test_memory_does_not_grow_with_the_episodes(monkeypatch):
     (few_group, few_kept), (many_group, many_kept) = peaks(200), peaks(600)
     assert many_group == few_group and many_group * 400 * 400 * 4 < 150e6  # bytes of their S×S products
     assert many_kept < 1.2 * few_kept
+
+
+def test_the_plain_head_is_what_all_episodes_at_once_give():
+    support, query, labels = torch.randn(2, 6, 5), torch.randn(2, 4, 5), torch.arange(6) % 3
+    batches = [batch for _ in range(5) for batch in torch.randperm(6).split(4)]
+    plain = [transfer.linear_head(s, labels, q, batches, 0.1, 0.01) for s, q in zip(support, query, strict=True)]
+    torch.testing.assert_close(transfer.linear_heads(support, labels, query, batches, 0.1, 0.01), torch.stack(plain))

@@ -59,3 +59,19 @@ def test_it_runs_as_a_file_from_another_folder(tiny):
     flags = "--checkpoint encoder.pt --partitions 1 --max-ratio 3"
     assert "(chance 0." in finish(start(ROOT / "examples" / "find_splits.py", tiny, flags, env=env))
     assert len(Path("runs/find_splits-1/partitions.csv").read_text().splitlines()) == 1 + 49
+
+
+def test_groups_find_a_factor_of_three_values(tiny):
+    results = run("examples.find_splits", tiny, "--groups 3 --out out --checkpoint", save_encoder("encoder.pt"))
+    (found,) = results["partitions"]
+    assert found["adjusted_rand"] == {"class": 1} and sorted(found["sizes"]) == [16, 16, 17]
+    with open("out/partitions.csv", newline="") as file:
+        assert {row["partition_1"] for row in csv.DictReader(file)} == {"0", "1", "2"}
+    assert "more than the 49" in refused("examples.find_splits", tiny, "--groups 50 --checkpoint encoder.pt")
+
+
+def test_a_limit_takes_from_each_split_in_proportion():
+    for home, count in (("train/a", 40), ("train/b", 40), ("test/a", 10), ("test/b", 10)):
+        save_images(f"photos/{home}", np.random.default_rng(0).integers(0, 256, (count, 16, 16), np.uint8))
+    run("examples.find_splits photos --limit 20 --partitions 1 --out out --checkpoint", save_encoder("encoder.pt"))
+    assert Path("out/partitions.csv").read_text().count("test/") < 8

@@ -88,7 +88,7 @@ def test_test_classes_are_matched_by_name(train, test, capsys):
 def test_a_flat_folder_smaller_than_a_batch_trains_without_probes(capsys):
     save_images("flat", patterned(range(5)))
     results = run("simclr_ipirm --dataset flat --epochs 3 --out run")
-    assert list(results) == ["partitions"] and len(results["partitions"]) == 1
+    assert list(results) == ["partitions", "effective_rank"] and len(results["partitions"]) == 1
     assert "probes are skipped" in capsys.readouterr().out
     assert "no labelled classes" in refused("supervised --dataset flat")
 

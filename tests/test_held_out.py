@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import release
-from helpers import load, patterned, refused, run, save_images
+from helpers import load, patterned, run, save_images
 
 import common
 
@@ -38,29 +38,6 @@ def test_one_file_more_or_less_moves_at_most_one_other(most, monkeypatch):
         before = after
     os.rename("set", "moved")
     assert set(load("moved", "--seed 3").test.names()) == after
-
-
-def test_a_changed_folder_is_reported_and_trained_images_stay_out_of_the_test(capsys):
-    photos()
-    run("supervised --dataset set --arch mlp --epochs 1 --out run")
-    assert recorded("run", "test") == set(load("set").test.names()) and len(recorded("run", "train")) == 16
-    run("eval_disentangle --checkpoint run --fast --out before")
-    assert "has changed" not in capsys.readouterr().out
-
-    os.remove(Path("set", min(recorded("run", "test"))))
-    assert set(load("set").test.names()) & recorded("run", "train")  # another file has taken its place
-    assert "set has changed since run was trained" in refused("eval_disentangle --checkpoint run")
-    run("eval_transfer --checkpoint run --dataset set --protocol knn --out scores")
-    assert "Leaving out 1 test image(s) that it was trained on" in capsys.readouterr().out
-    assert recorded("scores", "test") < recorded("run", "test")
-
-
-def test_eval_disentangle_compares_arrays_too(tiny):
-    shutil.copy(tiny, "set.npz")
-    run("vaes --arch mlp --dataset set.npz --epochs 1 --out run")
-    arrays = dict(np.load(tiny))
-    np.savez("set.npz", **arrays | {"x_test": arrays["x_train"][:12]})
-    assert "has changed" in refused("eval_disentangle --checkpoint run")
 
 
 @pytest.mark.parametrize("name", ["supervised", "moco"])

@@ -55,6 +55,11 @@ VARIANTS = {
     "one label in capitals": text().replace("dark", "DARK", 1),
     "decomposed accents": text().replace("ü", "u\u0308", 1),
     "another order": text(ROWS[::-1]),
+    "pandas' index": text([[str(7 * i), *row] for i, row in enumerate(ROWS)], ["", *HEADER]),
+    "pandas' index twice": text([["1", str(i), *row] for i, row in enumerate(ROWS)], ["", "Unnamed: 0", *HEADER]),
+    "the class last": text([[row[0], *row[2:], row[1]] for row in ROWS], ["file", "site", "age", "Class"]),
+    "a fence round pandas' index": "```\n" + text([["0", *row] for row in ROWS], ["", *HEADER]) + "```",
+    "Excel's hint": "sep=;\n" + text(delimiter=";"),
     "a row twice": text(ROWS + ROWS[:1]),
     "a first row with no file": text([["gone", "dark", "Bergen", "1"], *ROWS]),
 }
@@ -84,6 +89,8 @@ def test_a_table_as_people_save_it_gives_the_clean_result(variant):
         (text().replace("Oslo", '"Oslo', 1), "Close its quotes"),
         (text([[row[0], row[3]] for row in ROWS], ["file", "age"]), "continuous"),
         (text([[row[0][:3], row[0]] for row in ROWS], ["", "file"]), "holds file names"),
+        (text(column(3, lambda cell: cell + "00"), delimiter=";"), "decimals or thousands"),
+        (text(column(1, lambda cell: "7.123E+17")), "has been rounded"),
         (text([[*row, "dev"] for row in ROWS], [*HEADER, "split"]), "line 2 of labels.csv has the split 'dev'"),
     ],
 )
@@ -133,3 +140,68 @@ def test_the_table_replaces_class_folders_and_keeps_split_folders():
     Path("labels.csv").write_text("file,label\n000.png,a\n")
     assert "could be any of val/000.png, train/x/000.png" in refused("supervised --dataset tree --labels labels.csv")
     assert "needs a folder" in refused("supervised --labels labels.csv")
+
+
+def four(header, cells, *flags):
+    """The labels that images 0 to 3 get, from a table in which image i has cells[i % 4]."""
+    save_images("kinds", patterned(range(24), 4))
+    for path in list(Path("kinds").glob("0??.png")):
+        path.rename(f"kinds/{int(path.stem)}.png")
+    order = np.random.default_rng(0).permutation(24)
+    lines = [
+        cells[i % 4].format(i=i, row=row) if "{i}" in cells[0] else f"{i}.png,{cells[i % 4]}"
+        for row, i in enumerate(order)
+    ]
+    Path("t.csv").write_text("\n".join([header, *lines]))
+    data = load("kinds", "--labels t.csv", *flags)
+    splits = data.splits.values()
+    label = {
+        name: code for split in splits for name, code in zip(split.names(), split.factors[data.label], strict=True)
+    }
+    kinds = [{[*data.classes, None][label.get(f"{i}.png", -1)] for i in range(kind, 24, 4)} for kind in range(4)]
+    assert all(len(kind) == 1 for kind in kinds)
+    return [kind.pop() for kind in kinds], data
+
+
+INSECTS = ["ant", "bee", "fly", "moth"]
+LONG = [f"71230000000000000{i}" for i in range(4)]
+ONE_HOT = ["1,0,0,0", "0,1,0,0", "0,0,1,0", "0,0,0,1"]
+
+
+@pytest.mark.parametrize(
+    "header, cells, flags, labels, said",
+    [
+        (",id,label", [f"{{row}},{{i}},{name}" for name in INSECTS], "", INSECTS, "'id' of t.csv names the files"),
+        (",label,id", [f"{{row}},{name},{{i}}" for name in INSECTS], "", INSECTS, "'id' of t.csv names the files"),
+        (",label", [f"{{i}},{kind}" for kind in range(4)], "", list("0123"), "are taken to name the files"),
+        ("file,product", LONG, "", LONG, ""),
+        ("file,letter", ["A", "a", "B", "B"], "--label letter", None, "--exact-labels"),
+        ("file,letter", list("AaBb"), "--exact-labels --label class", list("AaBb"), ""),
+        ("file,size", ["1", "1.0", "01", "2"], "", ["1", "1", "1", "2"], "count as one value"),
+        ("file,size", ["1", "1.0", "01", "2"], "--exact-labels", ["1", "1.0", "01", "2"], ""),
+        ("file,mood", ["-1", "0", "1", "2"], "", [None, "0", "1", "2"], "-1 means unlabelled"),
+        ("file,mood", ["-1", "0", "1", "2"], "--exact-labels", ["-1", "0", "1", "2"], ""),
+        ("file,ant,bee,fly,moth", ONE_HOT, "", INSECTS, "those are the classes"),
+        ("file,ant,bee,fly,moth,blurred", [f"{row},1" for row in ONE_HOT], "", INSECTS, "those are the classes"),
+        ("file,ant,bee,fly,moth", ONE_HOT, "--label bee", list("0100"), "those are the classes"),
+        ("file,wings,sting", ["0,0", "1,1", "1,0", "1,0"], "", list("0111"), "The class is the column 'wings'"),
+        ("file,wasp", ["other", "wasp"] * 2, "", ["other", "wasp"] * 2, ""),
+        ("file,label,note", [f'{name},"blurred,\nand dark"' for name in INSECTS], "", INSECTS, ""),
+        ("file,garden,class", [f"north,{name}" for name in INSECTS], "", INSECTS, ""),
+        ("image,patient,label", [f"{i},x" for i in range(4)], "", list("0123"), "The class is the column 'patient'"),
+        ("file,angle", ["E+20", "E-20", "E+45", "E-45"], "", ["E+20", "E-20", "E+45", "E-45"], ""),
+        (
+            "file,label,split",
+            ["ant,train", "bee,train", "bee,test", "moth,test"],
+            "",
+            ["ant", "bee", "bee", None],
+            "the training set has no class 'moth'",
+        ),
+    ],
+)
+def test_labels_are_read_as_written_and_any_change_is_named(header, cells, flags, labels, said, capsys):
+    found, data = four(header, cells, flags)
+    assert found == labels if labels else found[0] == found[1] != found[2]
+    notices = capsys.readouterr().out.partition("kinds: ")[0]
+    assert said in notices if said else not notices
+    assert "fly" not in data.train.factors

@@ -51,7 +51,7 @@ def test_a_run_prints_and_stores_what_it_read(capsys, no_pictures):
     assert read["datasets"]["set"]["splits"] == {"train": 9, "test": 4}
     assert read["datasets"]["set"]["classes"]["light"] == {"train": 4, "test": 2}
     assert read["datasets"]["set"]["pixels"] == {"shape": [8, 8, 3], "low": 30, "high": 219}
-    assert "Leaving out 3 test image(s): the training set has no class 'other'." in read["notices"]
+    assert "3 held-out image(s) cannot be scored: the training set has no class 'other'." in read["notices"]
 
 
 @pytest.mark.parametrize(

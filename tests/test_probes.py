@@ -64,3 +64,14 @@ def test_agreement_and_names_that_look_like_mathematics():
     agreement = common.describe_sides(Path("sides.png"), data, torch.tensor([1, 1, 1, 0, 0, 0]), "title")
     assert agreement == pytest.approx({"two": 4 / 6, r"$\bad{$": 5 / 6})
     assert Path("sides.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_class_with_no_vote_is_no_hit():
+    votes = common.knn_scores(torch.randn(200, 4), torch.full((200,), 9), torch.randn(9, 4), 10)
+    assert common.top_k(votes, torch.arange(9), "knn") == {"knn_top1": 0, "knn_top5": 0}
+
+
+@pytest.mark.parametrize("n, sizes", [(40, [16, 16]), (32, [16, 16]), (5, [5])])
+def test_a_last_batch_may_be_dropped_unless_it_is_the_only_one(n, sizes):
+    found = common.batches(common.Split.of(patterned(range(n))), 16, data_args("cdigits"), shuffle=True, drop_last=True)
+    assert [len(index) for index, _ in found] == sizes

@@ -12,10 +12,12 @@ from PIL import Image
 import common
 
 
-def attempt(*arguments):
+def attempt(deserved, *arguments):
+    """The data, or None if they are refused, which they must have `deserved`."""
     try:
         return load(*arguments)
-    except common.UserError:
+    except common.UserError as error:
+        assert deserved, error
         return None
 
 
@@ -54,7 +56,7 @@ def test_folders():
                     image.convert(rng.choice(["L", "RGB"])).save(
                         folder / f"{number}{rng.choice(['.png', '.BMP', '.tif'])}"
                     )
-        if data := attempt(seed):
+        if data := attempt(parts == ["val", "test"], seed):
             read += 1
             found = contents(data)
             assert {n: name for n, (_, name) in found.items()} == {n: name for n, (_, name) in truth.items()}, seed
@@ -65,7 +67,7 @@ def test_folders():
 def test_arrays():
     read = 0
     for seed in range(300):
-        rng, arrays, truth = random.Random(seed), {}, {}
+        rng, arrays, truth, faulty = random.Random(seed), {}, {}, seed % 3 == 0
         parts = rng.choice([["train"], ["train", "test"], ["train", "val", "test"]])
         for part in parts:
             numbers, labels = 40 + len(truth) + np.arange(6), np.arange(6) % 3
@@ -83,13 +85,14 @@ def test_arrays():
                 if part == "train"
                 else (f"x_{part}", f"y_{part}")
             )
+            faulty |= images.min() < 0 or images.shape[1:] in ((3, 5, 3), (30,), (5, 6, 2)) or len(labels) < 6
             arrays |= {rng.choice([x, x.title()]): images, rng.choice([y, y.upper()]): labels}
         rng.choice([np.savez, np.savez_compressed])(buffer := io.BytesIO(), **arrays)
         content = bytearray(buffer.getvalue())
         if seed % 3 == 0:
             content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
         Path("set.npz").write_bytes(content)
-        if (data := attempt("set.npz")) and (seed % 3 or set(np.load("set.npz").files) == set(arrays)):
+        if (data := attempt(faulty, "set.npz")) and (seed % 3 or set(np.load("set.npz").files) == set(arrays)):
             read += 1
             found = contents(data)
             assert {n: name for n, (_, name) in found.items()} == {n: name for n, (_, name) in truth.items()}, seed
@@ -111,13 +114,24 @@ def test_label_tables():
             rng.randint(0, 9), rng.choice([[], ["", "", ""], rows[0], ["gone.png", names[0], "1"], ["Total", "", "9"]])
         )
         top = rng.choice([[], [["My study"]], [["My study", "2021"], []], [["a", "b", "c"]]])
-        delimiter, text = rng.choice(",;\t"), io.StringIO()
-        if rng.random() < 0.8:
-            csv.writer(text, delimiter=delimiter).writerows([*top, ["Image", "Kind", "Age"], *rows])
+        header = ["Image", "Kind", "Age"]
+        if rng.random() < 0.2:  # as pandas writes it
+            top, header, rows = [], ["", *header], [[str(i), *row] for i, row in enumerate(filter(any, rows))]
+        delimiter, text, quoted = rng.choice(",;\t"), io.StringIO(), rng.random() < 0.8
+        if quoted:
+            csv.writer(text, delimiter=delimiter).writerows([*top, header, *rows])
         else:  # written without quotes, which is right only if no cell needs them
-            text.write("\n".join(map(delimiter.join, [*top, ["Image", "Kind", "Age"], *rows])))
-        Path("labels.csv").write_text(text.getvalue(), rng.choice(["utf-8", "utf-8-sig", "utf-8", "cp1252", "utf-16"]))
-        if data := attempt("set", "--labels labels.csv"):
+            text.write("\n".join(map(delimiter.join, [*top, header, *rows])))
+        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-8", "cp1252", "utf-16"])
+        Path("labels.csv").write_text(text.getvalue(), encoding)
+        faults = [
+            encoding == "utf-16" or (encoding == "cp1252" and not text.getvalue().isascii()),
+            not quoted and any(delimiter in cell for row in rows for cell in row),
+            top == [["a", "b", "c"]],
+        ]
+        if len({label for label, _ in truth.values()} - {""}) < 2:
+            continue
+        if data := attempt(any(faults), "set", "--labels labels.csv"):
             read += 1
             assert {n - 40: name for n, (_, name) in contents(data).items()} == {
                 i: truth.get(i, [""])[0] or None for i in range(10)

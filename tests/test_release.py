@@ -64,15 +64,20 @@ def test_every_flag_stands(number):
     today = {f"{script} {flag}": value for script in SCRIPTS[number] for flag, value in release.flags(script).items()}
     for flag, old in stored(number, "flags").items():
         new = today[flag]
-        nargs = "+" if flag == "eval_transfer --checkpoint" else old["nargs"]  # the next test has the single one
+        several = flag in ("eval_transfer --checkpoint", "eval_transfer --label")  # the next test has a single one
+        nargs = "+" if several else old["nargs"]
+        if flag.endswith("--arch") and not new["choices"]:  # it is open, and must still take each name
+            parse = importlib.import_module(flag.split()[0]).parse_args
+            new["choices"] = [parse(["--device", "cpu", "--arch", name]).arch for name in old["choices"]]
         assert (new["dest"], new["nargs"]) == (old["dest"], nargs), flag
         assert new["required"] <= old["required"] and set(old["choices"]) <= set(new["choices"]), flag
 
 
 @pytest.mark.parametrize("words", ["--checkpoint run --dataset a b", "--dataset a b --checkpoint=run"])
-def test_a_single_checkpoint_is_still_a_string(words):
+def test_a_single_checkpoint_or_label_is_still_a_string(words):
     args = eval_transfer.parse_args(words.split())
-    assert (args.checkpoint, args.dataset) == ("run", ["a", "b"])
+    assert (args.checkpoint, args.dataset, args.label) == ("run", ["a", "b"], None)
+    assert eval_transfer.parse_args([*words.split(), "--label", "site"]).label == "site"
 
 
 @pytest.mark.parametrize("name", RESNETS)

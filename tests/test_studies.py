@@ -1,6 +1,7 @@
 """The runner behind docs/results.md, and the other searches that it compares ours with."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from helpers import checkpoint
 
 from benchmarks import literal, searches
-from benchmarks.lab import Lab, seeded, show
+from benchmarks.lab import Lab, commit, seeded, show
 
 
 def test_runs_are_kept_and_a_search_can_be_swapped_in(tiny, monkeypatch, capsys):
@@ -21,6 +22,11 @@ def test_runs_are_kept_and_a_search_can_be_swapped_in(tiny, monkeypatch, capsys)
     assert checkpoint(lab.folder(commands["ours"][0]))["settings"]["seed"] == 3
     assert capsys.readouterr().out.count("running") == 2
     assert lab.run(commands) == results and not capsys.readouterr().out
+    assert f"at commit {commit()}" in Path(f"{lab.folder(commands['ours'][0])}.log").read_text()
+
+    lab.args.precision = "bf16"
+    lab.run({"ours": commands["ours"]})
+    assert checkpoint(lab.folder(commands["ours"][0]))["settings"]["precision"] == "bf16"
 
 
 def test_a_table_has_the_mean_and_the_sample_deviation(capsys):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from helpers import pasted, patterned, run, save_encoder, save_images
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score
 from torch.testing import assert_close
 
 import common
@@ -129,9 +131,10 @@ def test_the_strength_is_chosen_on_validation_and_refitted_on_both():
 
 def test_the_logistic_probe_fits_on_the_very_features_that_were_extracted(tiny, monkeypatch):
     extracted, extract = [], common.features
-    monkeypatch.setattr(common, "features", lambda *given: extracted.append(extract(*given)) or extracted[-1])
+    monkeypatch.setattr(common, "features", lambda *a, **k: extracted.append(extract(*a, **k)) or extracted[-1])
     monkeypatch.setattr(common, "fit_logistic", fit := mock.Mock(wraps=common.fit_logistic))
     monkeypatch.setattr(transfer, "_STRENGTHS", [1.0])
+    monkeypatch.setattr(transfer, "_SMALL", 0)
     start = "eval_transfer --dataset", tiny, "--checkpoint", save_encoder("encoder.pt")
     first = run(*start, "--out first")
     train, val, _ = (x.data_ptr() for x in extracted)
@@ -140,6 +143,30 @@ def test_the_logistic_probe_fits_on_the_very_features_that_were_extracted(tiny, 
     # They are centred in place, which must not reach the cache.
     assert run(*start, "--out second") == first and len(extracted) == 3
     assert all(np.abs(np.load(path).mean(0)).max() > 0.01 for path in Path("cache").glob("features-*.npy"))
+
+
+def test_cross_validation_matches_scikit_learn_in_any_order():
+    y = torch.arange(60) % 3
+    x = torch.randn(60, 20) + 1.5 * torch.eye(20)[y]
+    fit, order = partial(common.fit_logistic, classes=3), torch.randperm(60)
+    block = pasted("eval_transfer")
+    weights, w = block.cross_validate_and_refit(block.Labelled(x, y), fit)
+    assert block.cross_validate_and_refit(block.Labelled(x[order], y[order]), fit)[1] == w
+    np.testing.assert_allclose(weights[:-1].T, LogisticRegression(C=1 / w, tol=1e-8).fit(x, y).coef_, atol=5e-3)
+    theirs = [cross_val_score(LogisticRegression(C=c / w), x, y, scoring="neg_log_loss").mean() for c in (1, 0.02, 50)]
+    assert np.argmax(theirs) == 0
+
+
+@pytest.mark.parametrize("dataset, cross_validated", [("set", True), ("cdigits --limit 60", False)])
+def test_only_a_small_set_of_the_user_s_is_cross_validated_and_names_do_not_count(dataset, cross_validated, capsys):
+    for seed, home in enumerate(("train/a", "train/b", "test/a", "test/b")):
+        save_images(f"set/{home}", np.random.default_rng(seed).integers(0, 250, (15, 16, 16), np.uint8) + seed % 2 * 5)
+    start = "eval_transfer --checkpoint", save_encoder("e.pt"), "--dataset", dataset
+    first = run(*start, "--out first")
+    assert ("cross-validation" in capsys.readouterr().out) == cross_validated
+    for path in list(Path("set").rglob("*.png")):
+        path.rename(path.with_name(f"{path.stem[::-1]}.PNG"))
+    assert run(*start, "--out second") == first
 
 
 def test_lars_matches_its_formula():
@@ -194,7 +221,7 @@ def test_the_cache_is_used_and_never_stale(storage, monkeypatch):
     for i in range(2):
         save_images(f"set/{i}", patterned([i] * 10))
     calls, extract = [], common.features
-    monkeypatch.setattr(common, "features", lambda *arguments: calls.append(1) or extract(*arguments))
+    monkeypatch.setattr(common, "features", lambda *a, **k: calls.append(1) or extract(*a, **k))
 
     def extracts(seed=0):
         calls.clear()

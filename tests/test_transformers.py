@@ -136,3 +136,16 @@ def test_a_trainer_starts_from_one_and_its_run_needs_no_hub(script, tiny, no_pic
     run(*command, "--epochs 2 --resume")
     assert checkpoint("run")["epoch"] == 2
     torch.testing.assert_close(common.load_encoder("run")(x), expected)
+
+
+def test_a_saved_folder_opens_as_the_hub_s_copy_does():
+    folder = publish("vit")
+    x = torch.rand(2, 3, 32, 32)
+    assert torch.equal(common.load_encoder(folder)(x), common.load_encoder("hf:made/vit")(x))
+    (folder / "model.safetensors").rename(folder / "model.safetensors.index.json")
+    assert "several shards" in refused("embed --dataset cdigits --checkpoint hf:made/vit")
+    edit(folder / "config.json", model_type="resnet")
+    assert "is a resnet of transformers" in refused("embed --dataset cdigits --checkpoint hf:made/vit")
+    edit(folder / "config.json", model_type="vit")
+    (folder / "preprocessor_config.json").unlink()
+    assert "has no preprocessor_config.json" in refused("embed --dataset cdigits --checkpoint", folder)

@@ -149,5 +149,11 @@ def test_annealing_completes_and_the_pictures_are_drawn(tiny, tmp_path):
     assert len(run(*start, "--out run")["kl_per_dimension"]) == 10
     ramps = [row["ramp"] for row in log("run")]
     assert ramps == pytest.approx([1 / 3, 5 / 6, 1, 1], abs=0.01)  # each epoch's mean; it takes half of the run
-    assert {p.stem for p in tmp_path.glob("run/*.png")} == {"curves", "reconstructions", "samples", "traversals"}
+    assert {p.stem for p in tmp_path.glob("run/*.png")} == {
+        "curves",
+        "neighbours",
+        "reconstructions",
+        "samples",
+        "traversals",
+    }
     assert "never ends" in refused(*start, "--anneal-steps 1000")

@@ -1,0 +1,106 @@
+"""What a run shows of itself: its settings, and whether its features are any good. None of it needs labels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disentangled_io.base import Args, say, table
+from disentangled_io.outputs import _flag
+from disentangled_io.plots import figure, show_images
+from disentangled_io.splits import Data, Split, to_float
+
+_HEALTH_IMAGES = 1024  # the sample whose features are looked at
+_TOPICS = {
+    "data": "dataset label_table label factors limit validation colour_bias test_colour_bias image_size eval_size",
+    "training": "arch init_from epochs batch_size optimizer lr weight_decay seed device precision",
+    "views": "own_augment crop_area flip jitter grey blur",
+}
+_PLUMBING = (
+    "script out resume data_dir data_format whole_crops cache_gb workers skip_bad_images white_point exact_labels "
+    "preset eval_every knn_temperature compile tensorboard sync_batchnorm colours stem_padding feature_dim"
+)
+_NEED_PARTITIONS = (
+    "partition_start partition_every max_partitions penalty_temperature lambda1 lambda2 max_ratio "
+    "subset_size group_size"
+)
+_NEED_MODEL = {"capacity": "anneal", "discriminator_lr": "factor"}
+
+
+def _settings_text(args: Args) -> str:
+    """The flags that bear on the method, a line for each topic. Those that are off are left out."""
+    idle = [name for name, model in _NEED_MODEL.items() if vars(args).get("model") != model]
+    if vars(args).get("partition") == "none":
+        idle.append(_NEED_PARTITIONS)
+    placed = " ".join([*_TOPICS.values(), _PLUMBING, *idle]).split()
+    topics = {topic: names.split() for topic, names in _TOPICS.items()}
+    topics["method"] = [name for name in vars(args) if name not in placed]
+    lines = ["Settings: (config.json has them all)"]
+    for topic, names in topics.items():
+        words = []
+        for name in names:
+            value = vars(args).get(name)
+            if value or (value == 0 and name in ("seed", "lambda1", "lambda2", "partition_start")):
+                shown = " ".join(map(str, value)) if isinstance(value, list) else value
+                words.append(_flag(name) if value is True else f"{_flag(name)} {shown}")
+        if topic == "views" and vars(args).get("own_augment"):
+            words.append("(our crops and jitter are not used)")
+        lines += [f"  {'' if i else topic:9}" + "  ".join(words[i : i + 5]) for i in range(0, len(words), 5)]
+    return "\n".join(lines)
+
+
+def effective_rank(features: Tensor) -> float:
+    """RankMe (Garrido et al., 2023): exp of the entropy of the N×D features' singular values, scaled to sum to 1.
+
+    It runs from 1, where all images lie on one line, to the smaller of N and D.
+    """
+    singular = torch.linalg.svdvals(features.float())
+    share = singular / singular.sum().clamp_min(1e-30)
+    return torch.special.entr(share).sum().exp().item()
+
+
+def _warn_if_constant(features: Tensor) -> None:
+    """It goes by the dimension that varies most, so a VAE that prunes the others passes."""
+    variation = features.std(0).max().item()
+    if variation < 0.01 * max(features.mean(0).abs().max().item(), 1.0):
+        say(
+            f"Warning: the features are nearly constant: none has a deviation over {variation:.2g} between images. "
+            "The encoder has collapsed. Try a lower --lr, or a lower weight on the loss's other terms."
+        )
+
+
+def _nearest(features: Tensor) -> Tensor:
+    """For a few rows, which are the same at every call: that row, and then its nearest others by cosine."""
+    anchors = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:8]
+    unit = F.normalize(features)
+    cosine = unit[anchors] @ unit.T
+    cosine[torch.arange(len(anchors)), anchors] = math.inf
+    return cosine.topk(min(7, len(features))).indices
+
+
+def _draw_neighbours(path: Path, sample: Split, panels: Mapping[str, Tensor]) -> None:
+    with figure(path, 4.6 * len(panels), 5.6) as canvas:
+        canvas.suptitle("Each row: one training image, then its nearest neighbours")
+        for axes, (title, rows) in zip(canvas.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+            images = to_float(sample.images(rows.flatten().numpy()))
+            show_images(axes, images, rows.shape[1], title)
+            axes.axvline(images.shape[3], color="red", linewidth=1.5)
+
+
+def _closing_table(results: Mapping[str, Any], data: Data, args: Args) -> str:
+    scores = {name: value for name, value in results.items() if isinstance(value, float)}
+    names = sorted(scores, key=lambda name: name not in ("knn_top1", "untrained_knn_top1"))
+    images = "validation images" if args.validation else "test images"
+    text = table([("score", f"({data.label}, {images})" if data.label else ""), *((n, scores[n]) for n in names)])
+    if scores.get("knn_top1", 1) < scores.get("untrained_knn_top1", 0):
+        text += (
+            "\nTraining made the features worse: kNN scored higher before the first step. neighbours.png shows what "
+            "they follow now. If that is a shortcut, try kway_ipirm.py with --lambda-change 100, or other views."
+        )
+    return text
