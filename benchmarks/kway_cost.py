@@ -69,6 +69,26 @@ def training(name: str, flags: str, images: int, side: int, repeats: int) -> Non
     report(f"{name}: search / plain epoch, on {images:,} images", searching, plain_epoch, 0.5)
 
 
+def view_change() -> None:
+    batch = torch.randint(256, (256, 32, 32, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+
+    def stepper(weight: int) -> Callable[[], None]:
+        args = kway_ipirm.parse_args(f"--dataset photos --image-size 32 --device cpu --lambda-change {weight}".split())
+        model = common.distribute(kway_ipirm.SimCLR(args), args)
+        optimizer, augment = torch.optim.Adam(model.parameters(), fused=True), common.Augment.from_args(args)
+
+        def step() -> None:
+            loss, _ = kway_ipirm.step_loss(model, augment(batch), augment(batch), len(batch), args.group_size, args)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+        return step
+
+    with_term, without = race(stepper(100), stepper(0), repeats=20)
+    report("convnet at 32 px: step with the view-change term / without", with_term, without, 1.05)
+
+
 def search_alone(images: int) -> tuple[float, float]:
     """Seconds, and the process's peak memory in GB, for projections as wide as the ResNets'."""
     torch.set_num_threads(1)
@@ -88,6 +108,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     scaling()
+    view_change()
     training("convnet at 32 px", "--dataset photos --image-size 32", images=8192, side=32, repeats=10)
     training("the default demo's MLP", "", images=1437, side=8, repeats=100)
 

@@ -5,11 +5,16 @@ python -m benchmarks.speed loss episodes    some of them
 """
 
 import argparse
+import io
 import math
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -149,6 +154,51 @@ def convnet() -> None:
     report("bare convnet / whole IP-IRM step with blur and 8 partitions", bare, whole, 0.88)
 
 
+def own_transform() -> None:
+    """What --augment costs: the example's torchvision transform, image by image, beside our batched views."""
+    example = Path(__file__).resolve().parents[1] / "examples" / "my_network.py"
+    theirs = common.Augment.from_args(common.Args(own_augment=f"{example}:views", image_size=64))
+    images = torch.randint(256, (256, 96, 96, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    slow, fast = race(partial(theirs, images), partial(common.Augment(64), images), repeats=3)
+    print(f"256 views of 64 px, --augment / ours: {slow:.3g} s / {fast:.3g} s = {slow / fast:.1f}×")
+
+
+def health() -> None:
+    """The default demo for 100 epochs. Its network is the smallest, so the checks weigh most there."""
+    spent = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for owner, name in (
+            (common.Run, "_measure_untrained"),
+            (common.Run, "_check_features"),
+            (common, "_draw_neighbours"),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        out = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        (whole,) = race(lambda: simclr_ipirm.main(["--epochs", "100", "--device", "cpu", "--out", out]), repeats=1)
+    report("a run without its health checks / with them", whole - sum(spent), whole, 1 / 1.03)
+
+
+def record() -> None:
+    """The checksums of a million images of 32 px in an array, and a search among them for 10,000."""
+    split = common.Split.of(np.random.default_rng(0).integers(256, size=(10_000, 32, 32, 3), dtype=np.uint8))
+    million = split.take(np.arange(1_000_000) % len(split))
+    (hashing,) = race(million.checksums, repeats=1)
+    recorded = np.random.default_rng(0).integers(-(2**63), 2**63, len(million))
+    (searching,) = race(lambda: np.isin(split.checksums(), recorded), repeats=1)
+    print(f"a million checksums: {recorded.nbytes / 1e6:.0f} MB, {hashing:.1f} s to make, {searching:.1f} s to search")
+
+
 def coded_factors(rows: int, codes: int, classes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     rng = np.random.default_rng(0)
     y = rng.integers(0, classes, (rows * 3 // 2, len(classes)))
@@ -197,7 +247,8 @@ def episodes() -> None:
     report("2,000 episodes, loop (100 × 20 timed ones) / ours", 100 * slow, fast, 50)
 
 
-BENCHMARKS = {f.__name__: f for f in (loss, augmentation, search, steps, convnet, metrics, centre_loss, episodes)}
+_IN_TRAINING = loss, augmentation, search, steps, convnet, own_transform, health, record
+BENCHMARKS = {f.__name__: f for f in (*_IN_TRAINING, metrics, centre_loss, episodes)}
 
 
 def main() -> None:

@@ -178,3 +178,16 @@ def test_a_pickled_object_is_not_run():
     with pytest.raises(common.UserError, match="object.pt"):
         common.load_encoder("object.pt")
     assert not Path("ran").exists()
+
+
+def test_the_api_page_s_lines_load_a_trained_resnet(tiny, no_pictures):
+    import torchvision
+    from helpers import ROOT, run
+
+    run("supervised --arch resnet18 --image-size 8 --epochs 1 --out runs/stl --dataset", tiny)
+    (lines,) = re.findall(r"```python\n(saved = .*?)```", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.DOTALL)
+    names = dict(torch=torch, torchvision=torchvision, images=torch.rand(2, 3, 8, 8))
+    exec(lines, names)
+    torch.testing.assert_close(
+        names["features"], common.load_encoder("runs/stl")(names["images"]), atol=1e-4, rtol=1e-4
+    )

@@ -175,3 +175,13 @@ def test_at_any_temperature_a_step_takes_the_authors_penalty():
     z, args = torch.stack([saved["z1"], saved["z2"]], 1), simclr.parse_args(["--temperature", "0.2"])
     _, penalty = simclr.step_loss(lambda views: z, z, z, saved["membership"][:, [1, 3]], args)
     assert penalty.item() == pytest.approx(saved["penalty_per_logit"][1:].mean().item(), rel=2e-3)
+
+
+def test_a_batch_that_goes_in_blocks_matches_the_literal_loss():
+    z1, z2 = (torch.randn(530, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    member = simclr.subsets(torch.randint(2, (530, 1)).double())
+    ours, theirs = (
+        torch.stack(list(risks(z1, z2, member, 0.5))) for risks in (simclr.subset_risks, literal.subset_risks)
+    )
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(value.sum(), z1)[0] for value in (ours, theirs)))

@@ -157,3 +157,20 @@ def test_annealing_completes_and_the_pictures_are_drawn(tiny, tmp_path):
         "traversals",
     }
     assert "never ends" in refused(*start, "--anneal-steps 1000")
+
+
+@pytest.mark.parametrize("log_variance", [0.0, -4.0, -14.0])
+def test_a_large_batch_gives_the_values_and_gradients_of_the_plain_formula(log_variance):
+    """The batch repeats some images, and has a last block that is short."""
+    mean, spread = (3 * torch.randn(300, 4)).requires_grad_(), (log_variance + torch.rand(300, 4)).requires_grad_()
+    z, index = vaes.sample(mean, spread, torch.randn(300, 4)).detach().requires_grad_(), torch.arange(300) % 290
+
+    same = index[:, None] == index
+    copies = same.sum(1, keepdim=True).double()
+    log_weight = torch.where(same, 1 / (1000 * copies), 999 / (1000 * (300 - copies))).log()
+    pairs = torch.distributions.Normal(mean.double(), (spread.double() / 2).exp()).log_prob(z.double()[:, None])
+    tc = ((pairs.sum(2) + log_weight).logsumexp(1) - (pairs + log_weight[..., None]).logsumexp(1).sum(1)).mean()
+    ours = vaes.kl_terms(z, mean, spread, index, 1000).tc
+    assert ours.item() == pytest.approx(tc.item(), abs=1e-5)
+    for found, expected in zip(*(torch.autograd.grad(value, [z, mean, spread]) for value in (ours, tc)), strict=True):
+        assert (found - expected).norm() < 1e-4 * expected.norm()
