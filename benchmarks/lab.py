@@ -8,7 +8,7 @@ import json
 import re
 import shlex
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -86,7 +86,7 @@ def commit() -> str:
 Studies = Mapping[str, Callable[[Lab], None]]
 
 
-def make_parser(doc: str | None, studies: Studies, out: str) -> argparse.ArgumentParser:
+def make_parser(doc: str | None, studies: Collection[str], out: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc, formatter_class=common.Parser.Formatter)
     parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(studies))
     parser.add_argument("--out", default=out, help="where the runs are kept")
@@ -95,12 +95,18 @@ def make_parser(doc: str | None, studies: Studies, out: str) -> argparse.Argumen
     return parser
 
 
-def run_studies(parser: argparse.ArgumentParser, studies: Studies, argv: common.Argv = None) -> None:
+def parse(parser: argparse.ArgumentParser, studies: Collection[str], argv: common.Argv = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if unknown := [name for name in args.studies if name not in studies]:
         parser.error(f"there is no study {unknown[0]!r}; choose from {', '.join(studies)}")
     Path(args.out).mkdir(parents=True, exist_ok=True)
-    for name in args.studies or studies:
+    args.studies = args.studies or list(studies)
+    return args
+
+
+def run_studies(parser: argparse.ArgumentParser, studies: Studies, argv: common.Argv = None) -> None:
+    args = parse(parser, studies, argv)
+    for name in args.studies:
         studies[name](Lab(args))
 
 
