@@ -81,7 +81,8 @@ class _Npz:
         """Class numbers and names, from the labels of the training images and then of each held-out part."""
         column = np.concatenate(_one_kind(labels, self.path))
         codes, names = _encode_class(column, np.ones(len(column), bool), f"the labels in {self.path}")
-        trained, held_out = set(codes[: len(labels[0])]), set(codes[len(labels[0]) :]) - {-1}
+        count = len(labels[0])
+        trained, held_out = set(codes[:count]), set(codes[count:]) - {-1}
         if held_out and not held_out & trained:
             raise UserError(
                 f"in {self.path}, the held-out images share no label with the training images. Label them alike."

@@ -51,7 +51,9 @@ def _settings_text(args: Args) -> str:
                 words.append(_flag(name) if value is True else f"{_flag(name)} {shown}")
         if topic == "views" and vars(args).get("own_augment"):
             words.append("(our crops and jitter are not used)")
-        lines += [f"  {'' if i else topic:9}" + "  ".join(words[i : i + 5]) for i in range(0, len(words), 5)]
+        for start in range(0, len(words), 5):
+            margin = "" if start else topic
+            lines.append(f"  {margin:9}" + "  ".join(words[start : start + 5]))
     return "\n".join(lines)
 
 

@@ -4,6 +4,9 @@ It is for the CPU, and for batches that hold images of every subset: to copy the
 Digits are red or green at random. The method is never told so, and finds it: python minimal_ipirm.py
 """
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
@@ -61,16 +64,26 @@ def augment(images: Tensor) -> Tensor:
     return F.dropout(images, 0.2) + 0.05 * torch.randn_like(images)
 
 
-def train(images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """The partitions, and the projections that each was found on."""
+@dataclass
+class Trained:
+    model: nn.Module
+    partitions: list[Tensor]
+    projections: list[Tensor]  # those that each partition was found on
+
+    def __iter__(self) -> Iterator[list[Tensor]]:  # for `partitions, projections = train(images)`
+        return iter((self.partitions, self.projections))
+
+
+def train(images: Tensor, search: Callable[[Tensor, Tensor], Tensor] | None = find_partition) -> Trained:
+    """IP-IRM. Without a search, it is SimCLR."""
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 128), nn.ReLU(), nn.Linear(128, 32))
     optimizer = torch.optim.Adam(model.parameters())
     partitions, projections = [], []
     for epoch in range(30):
-        if epoch in (2, 12, 22):  # step 2: search, with the model frozen
+        if search and epoch in (2, 12, 22):  # step 2: search, with the model frozen
             with torch.no_grad():
                 z1, z2 = model(augment(images)), model(augment(images))
-            partitions.append(find_partition(z1, z2))
+            partitions.append(search(z1, z2))
             projections.append(F.normalize(z1))
         for batch in torch.randperm(len(images)).split(100):  # step 1: train
             z1, z2 = model(augment(images[batch])), model(augment(images[batch]))
@@ -78,7 +91,14 @@ def train(images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-    return partitions, projections
+    return Trained(model, partitions, projections)
+
+
+def colour_gap(z: Tensor, red: Tensor) -> float:
+    """How much higher the cosine is between images of one colour than between images of two. z: N×D unit vectors."""
+    cosine, same_colour = z @ z.T, red[:, None] == red
+    other_image = ~torch.eye(len(z), dtype=torch.bool)
+    return float(cosine[same_colour & other_image].mean() - cosine[~same_colour].mean())
 
 
 def draw_subsets(images: Tensor, partitions: list[Tensor]) -> None:
@@ -91,12 +111,12 @@ def draw_subsets(images: Tensor, partitions: list[Tensor]) -> None:
     figure.savefig("subsets.png")
 
 
-def draw_similarities(projections: list[Tensor], partitions: list[Tensor]) -> None:
+def draw_similarities(projections: list[Tensor], partitions: list[Tensor], titles: Sequence[str] = ()) -> None:
     figure, axes = plt.subplots(1, len(partitions), figsize=(8, 2.6), layout="constrained", squeeze=False)
     for p, (z, side) in enumerate(zip(projections, partitions, strict=True)):
         z = z[side.argsort()][::5]  # every fifth image, subset 0 first
         picture = axes[0, p].imshow((z @ z.T).numpy(), vmin=-1, vmax=1, cmap="RdBu_r")
-        axes[0, p].set(title=f"at search {p + 1}", xticks=[], yticks=[])
+        axes[0, p].set(title=titles[p] if titles else f"at search {p + 1}", xticks=[], yticks=[])
     figure.colorbar(picture, label="cosine")
     figure.savefig("similarities.png")
 
@@ -107,10 +127,20 @@ if __name__ == "__main__":
     red = torch.rand(len(digits), 1, 1) < 0.5  # the hidden factor
     images = torch.stack([digits * red, digits * ~red, digits * 0], dim=1)  # N×3×8×8
 
-    partitions, projections = train(images)
-    for p, side in enumerate(partitions):
+    torch.manual_seed(1)
+    ipirm = train(images)
+    for p, side in enumerate(ipirm.partitions):
         same = (side == red.flatten()).float().mean()
         print(f"partition {p + 1} agrees with colour on {max(same, 1 - same):.0%} of the images")
-    draw_subsets(images, partitions)
-    draw_similarities(projections, partitions)
+    draw_subsets(images, ipirm.partitions)
+
+    torch.manual_seed(1)  # the control has the same first two epochs
+    simclr = train(images, search=None)
+    with torch.no_grad():
+        stages = {"after 2 epochs": ipirm.projections[0]}
+        stages["SimCLR, after 30"] = F.normalize(simclr.model(augment(images)))
+        stages["IP-IRM, after 30"] = F.normalize(ipirm.model(augment(images)))
+    for name, z in stages.items():
+        print(f"{name}: the cosine is {colour_gap(z, red.flatten()):.2f} higher within a colour than across")
+    draw_similarities(list(stages.values()), [red.flatten().float()] * 3, list(stages))
     print("See subsets.png and similarities.png.")

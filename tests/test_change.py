@@ -1,11 +1,10 @@
 """The view-change term."""
 
-import inspect
 import re
 
 import pytest
 import torch
-from helpers import checkpoint, log, pasted, run
+from helpers import ROOT, checkpoint, log, pasted, run
 from torch.testing import assert_close
 
 import kway_ipirm
@@ -47,8 +46,9 @@ def test_the_layer_exists_only_with_the_flag_and_learns(no_pictures):
     assert "change" not in log("off")[0] and log("on")[-1]["change"] < 0.95 * log("on")[0]["change"]
 
 
-def test_the_recipe_s_loader_keeps_the_groups():
-    (recipe,) = re.findall(r"# +loader = (.*)", inspect.getsource(kway_ipirm))
+@pytest.mark.parametrize("page", ["kway_ipirm.py", "docs/kway_ipirm.md"])
+def test_the_recipe_s_loader_keeps_the_groups(page):
+    (recipe,) = re.findall(r"loader = (.*)", (ROOT / page).read_text(encoding="utf-8"))
     subset = torch.randperm(1000) % 100
     names = dict(DataLoader=torch.utils.data.DataLoader, dataset=subset, subset=subset)
     groups = torch.cat(list(eval(recipe, vars(kway_ipirm), names))).view(-1, 10)

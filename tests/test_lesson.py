@@ -25,6 +25,11 @@ def test_the_lessons_loss_is_the_fast_one(partitions):
 def test_the_lesson_finds_colour(capsys, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     lesson = runpy.run_path(LESSON, run_name="__main__")
-    same = (lesson["partitions"][0] == lesson["red"].flatten()).float().mean()
+    same = (lesson["ipirm"].partitions[0] == lesson["red"].flatten()).float().mean()
     assert max(same, 1 - same) > 0.95 and "partition 1 agrees with colour" in capsys.readouterr().out
     assert {path.name for path in Path().glob("*.png")} == {"subsets.png", "similarities.png"}
+    start, simclr, ipirm = (lesson["colour_gap"](z, lesson["red"].flatten()) for z in lesson["stages"].values())
+    assert start > 0.5 and simclr > ipirm + 0.1
+
+    partitions, projections = lesson["ipirm"]  # as released
+    assert len(partitions) == len(projections) == 3 and not lesson["simclr"].partitions
