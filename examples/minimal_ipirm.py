@@ -17,7 +17,7 @@ TEMPERATURE, LAMBDA1, LAMBDA2 = 0.5, 0.2, 0.5  # τ, and the penalty's weights i
 
 
 def subset_risk(z1: Tensor, z2: Tensor, member: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 1 in one subset, and its penalty. z1, z2: B×D views. member: B, 1 inside the subset and 0 outside."""
+    """Eq. 1 in one subset, and its penalty. z1, z2: B×D views. member: B, 1 inside, 0 outside, soft in the search."""
     z = F.normalize(torch.cat([z1, z2]))  # 2B×D
     member = member.repeat(2)  # 2B
     image = torch.arange(len(z1)).repeat(2)  # 2B: which image each row shows
@@ -70,7 +70,7 @@ class Trained:
     partitions: list[Tensor]
     projections: list[Tensor]  # those that each partition was found on
 
-    def __iter__(self) -> Iterator[list[Tensor]]:  # for `partitions, projections = train(images)`
+    def __iter__(self) -> Iterator[list[Tensor]]:  # lets a caller write `partitions, projections = train(images)`
         return iter((self.partitions, self.projections))
 
 
