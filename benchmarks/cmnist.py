@@ -27,9 +27,11 @@ COLOURS = {"biased": "--dataset cmnist --colour-bias 0.9", "even": "--dataset cm
 CONTRASTIVE = {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm"}
 VAES = {"VAE": "vae", "β-VAE": "beta", "AnnealVAE": "anneal", "β-TCVAE": "tc", "FactorVAE": "factor"}
 METHODS = {name: f"vaes --model {model}" for name, model in VAES.items()} | CONTRASTIVE
-METHODS["untrained encoder"] = "simclr_ipirm --partition none --epochs 1 --lr 1e-12"
+UNTRAINED = "untrained encoder"
+METHODS[UNTRAINED] = "simclr_ipirm --partition none --epochs 1 --lr 1e-12"
 COLUMNS = dict(DCI="dci_informativeness", IRS="irs", MOD="modularity", EXP="explicitness", LR="lr", GBT="gbt")
 COLUMNS |= {"Average": "average", "DCI dis.": "dci_disentanglement", "MIG": "mig"}
+MOVED_BY_FAST = "dci_disentanglement", "dci_completeness", "gbt", "lr", "sap", "beta_vae", "factor_vae", "average"
 
 
 class Trial(NamedTuple):
@@ -43,7 +45,7 @@ def trials() -> list[Trial]:
     planned = []
     for seed in range(4):
         for colours in ("even", "biased") if seed < 2 else ("biased",):
-            planned += [Trial(colours, method, seed) for method in ("IP-IRM", "SimCLR", "untrained encoder")]
+            planned += [Trial(colours, method, seed) for method in ("IP-IRM", "SimCLR", UNTRAINED)]
         planned += [Trial("biased", method, seed) for method in VAES if seed < 2]
     return planned
 
@@ -108,11 +110,13 @@ def describe_partitions(folder: Path, found: list[Result]) -> list[Result]:
 def measure(lab: Lab, trial: Trial) -> Result:
     command = f"{METHODS[trial.method]} {COLOURS[trial.colours]} --seed {trial.seed}"
     (trained,) = lab.run({"train": [command]})["train"]
-    (scores,) = lab.run({"score": [f"eval_disentangle {lab.checkpoint(command)} --jobs 1"]})["score"]
+    scoring = f"eval_disentangle {lab.checkpoint(command)} --jobs 1"
+    scores, fast = lab.run({"score": [scoring, f"{scoring} --fast"]})["score"]
     log = [json.loads(line) for line in (lab.folder(command) / "log.jsonl").read_text().splitlines()]
     line: Result = trial._asdict() | {"precision": lab.args.precision, "commit": labs.commit()}
     line["minutes"] = sum(epoch["seconds"] for epoch in log) / 60
     line |= {key: scores[key] for key in COLUMNS.values()} | {key: trained[key] for key in labs.PROBES.values()}
+    line["fast"] = {key: fast[key] - scores[key] for key in MOVED_BY_FAST}
     if trained.get("partitions"):
         line["partitions"] = describe_partitions(lab.folder(command), trained["partitions"])
     return line
@@ -140,6 +144,8 @@ def report(record: dict[Trial, Result]) -> None:
             searches = zip(*(run["partitions"] for run in runs["IP-IRM"]), strict=True)
             by_epoch = {f"epoch {found[0]['epoch']}": found for found in searches}
             labs.show("The partitions' agreement", by_epoch, {name: name for name in ("colour", "digit", "slant")})
+    moves = [run["fast"] for trial, run in record.items() if trial.method != UNTRAINED]
+    labs.show("What --fast adds to the trained encoders' scores", {"": moves}, {key: key for key in MOVED_BY_FAST})
     print(f"\n{sum(trial in record for trial in trials())} of {len(trials())} runs are recorded")
 
 

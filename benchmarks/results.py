@@ -115,10 +115,6 @@ def searches(lab: Lab) -> None:
     show(f"Validation: {DIGITS}; 3 seeds", results, {"colour agreement": "colour", "larger subset": "larger"})
 
 
-def large_batch(lab: Lab) -> None:
-    against_controls(lab, f"{DIGITS} --batch-size 2048", "--dataset cmnist --limit 1000", OPTIONS, tuning=1, fresh=3)
-
-
 def family(lab: Lab) -> None:
     methods = {"MoCo": "moco_ipirm", "SimSiam": "simsiam_ipirm", "DCL": "simclr_ipirm --loss dcl"}
     methods |= {"HCL": "simclr_ipirm --loss hcl", "i-Mix": "simclr_ipirm --mixup 1"}
@@ -197,7 +193,7 @@ def contexts(lab: Lab) -> None:
     show(start, results, columns | {"linear classifier": "linear_accuracy"})
 
 
-COMPARISONS = digits, biased_digits, cifar, levers, large_batch, searches, family
+COMPARISONS = digits, biased_digits, cifar, levers, searches, family
 STUDIES: dict[str, Callable[[Lab], None]] = {
     study.__name__: study for study in (*COMPARISONS, digit_factors, sprite_factors, discont, transfer, contexts)
 }

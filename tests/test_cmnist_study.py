@@ -25,9 +25,10 @@ def test_a_partition_by_digit_does_not_count_as_one_by_slant():
 def test_a_recorded_run_is_not_repeated_on_another_machine(monkeypatch, capsys):
     monkeypatch.setattr(cmnist, "trials", lambda: [cmnist.Trial("even", "IP-IRM", 0)])
     monkeypatch.setitem(cmnist.COLOURS, "even", "--dataset cdigits --limit 100 --epochs 1 --partition-start 0")
-    scores = dict.fromkeys(cmnist.COLUMNS.values(), 0.25)
+    scores = dict.fromkeys([*cmnist.COLUMNS.values(), *cmnist.MOVED_BY_FAST], 0.25)
     run = cmnist.Lab.run
-    monkeypatch.setattr(cmnist.Lab, "run", lambda lab, arms: {"score": [scores]} if "score" in arms else run(lab, arms))
+    scored = {"score": [scores, scores]}  # the metrics have tests of their own
+    monkeypatch.setattr(cmnist.Lab, "run", lambda lab, arms: scored if "score" in arms else run(lab, arms))
 
     cmnist.main("--out here --record record.jsonl".split())
     first = capsys.readouterr().out
