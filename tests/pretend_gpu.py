@@ -10,10 +10,14 @@ import copy
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils import backend_registration
 
 aten = torch.ops.aten
+
+if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+    pytest.skip("this torch cannot register a device from Python", allow_module_level=True)
 
 NAME = "cuda_pretend"  # common.batches goes by the prefix, so its paths for CUDA run too
 DEVICE = f"{NAME}:0"
