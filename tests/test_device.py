@@ -18,7 +18,7 @@ class NoCpuTensors(TorchDispatchMode):
             operation = torch.empty_like
         result = operation(*args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
-        assert all(t.is_meta or t.ndim == 0 for t in tensors), f"{operation} met a CPU tensor"
+        assert all(t.is_meta or t.ndim == 0 or t.numel() == 0 for t in tensors), f"{operation} met a CPU tensor"
         return result
 
 

@@ -206,6 +206,6 @@ def test_reports_and_scoring_by_eval_disentangle(method, chunks, tiny, tmp_path)
     if method == "discont":  # MIX's instance normalisation removes the overall tint that these classes differ in
         assert max(scores["class"] for scores in results["chunk_accuracy"].values()) > 0.9
         assert results["reconstruction_error"] < 0.07  # the mean colour gives 0.08
-    drawn = {"curves", "reconstructions", "tsne", *(f"transfer_{i}" for i in range(chunks))}
+    drawn = {"curves", "neighbours", "reconstructions", "tsne", *(f"transfer_{i}" for i in range(chunks))}
     assert {path.stem for path in tmp_path.glob("run/*.png")} == drawn
     assert len(run("eval_disentangle --checkpoint run --fast --out scores")["importance"]) == 4 * chunks

@@ -53,7 +53,8 @@ def test_the_headline_command_on_a_small_stl10():
     write_stl10("data")
     flags = "--dataset stl10 --epochs 1 --partition-start 0 --arch resnet18"
     output = finish(torchrun("--nproc_per_node=4", ROOT / "simclr_ipirm.py", flags))
-    assert output.count("21 training and 6 held-out images, on 4 rank(s)") == 1 and "Warning" not in output
+    assert output.count("21 training and 6 held-out images, on 4 rank(s)") == 1
+    assert output.count("Warning") == output.count("Warning: resnet18 will train on the CPU") == 1
     (out,) = Path("runs").iterdir()
     assert checkpoint(out)["state"]["sides"].shape == (21, 1)
     assert json.loads((out / "results.json").read_text())["linear_top1"] > 0.5

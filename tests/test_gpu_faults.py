@@ -92,6 +92,7 @@ def test_synchronised_batchnorm_is_a_flag_that_only_simsiam_sets(method, tiny):
 # ---- --compile -------------------------------------------------------------------------------------------------------
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its Module.compile passes over a plain nn.Sequential")
 def test_compile_traces_the_encoder_and_changes_no_result(tiny):
     """Through torch's aot_eager backend, which traces both passes as the default does, but generates no code."""
     graphs = []
