@@ -51,7 +51,7 @@ def best_times() -> dict[str, float]:
     for method, batches in TARGETS.items():
         for batch in batches:
             step, seconds = make_step(method, batch), []
-            for _ in range(4 if batch > 1000 else 60):
+            for _ in range(6 if batch > 1000 else 60):
                 start = time.perf_counter()
                 step()
                 seconds.append(time.perf_counter() - start)
@@ -71,7 +71,7 @@ def main() -> None:
     if other is None:
         print(json.dumps(best_times()))
         return
-    turns = [(times_of(other), times_of(Path(__file__).parents[1])) for _ in range(2)]
+    turns = [(times_of(other), times_of(Path(__file__).parents[1])) for _ in range(3)]
     for method, batches in TARGETS.items():
         for batch, target in batches.items():
             name = f"{method}, batch {batch}"

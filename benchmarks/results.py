@@ -22,34 +22,6 @@ _ONE_STILL_EPOCH = "simclr_ipirm --partition none --epochs 1 --lr 1e-12"  # it s
 _FLOORS = {"untrained encoder": _ONE_STILL_EPOCH, "raw pixels": f"{_ONE_STILL_EPOCH} --arch pixels"}
 
 
-def disentanglement(lab: Lab, base: str, metrics: str) -> dict[str, list[str]]:
-    """Train the paper's seven methods on four seeds, and show their scores. Returns the commands that scored them."""
-    vaes = dict(vae="VAE", beta="β-VAE", anneal="AnnealVAE", tc="β-TCVAE", factor="FactorVAE")
-    arms = {name: f"vaes --model {model}" for model, name in vaes.items()}
-    arms["AnnealVAE"] += " --gamma 3"  # at 100, it hardly learns in a run this short
-    arms |= {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 3"}
-    commands = seeded(arms | {"untrained encoder": _ONE_STILL_EPOCH}, base, range(4))
-    lab.run(commands)
-    scored = {arm: [f"eval_disentangle {lab.checkpoint(c)} {metrics}" for c in commands[arm]] for arm in commands}
-    columns = dict(DCI="dci_informativeness", IRS="irs", MOD="modularity", EXP="explicitness", LR="lr", GBT="gbt")
-    columns |= {"Average": "average", "DCI dis.": "dci_disentanglement", "MIG": "mig"}
-    show(f"{base}; eval_disentangle {metrics}; seeds 0-3", lab.run(scored), columns)
-    return {arm: scored[arm] for arm in arms}
-
-
-def digit_factors(lab: Lab) -> None:
-    scored = disentanglement(lab, "--dataset cmnist --epochs 20 --batch-size 256", "--jobs 1")
-    pairs = lab.run({arm: [first, f"{first} --fast"] for arm, (first, *_) in scored.items()})
-    keys = ("dci_disentanglement", "dci_completeness", "gbt", "lr", "sap", "beta_vae", "factor_vae", "average")
-    moves = [{key: fast[key] - exact[key] for key in keys} for exact, fast in pairs.values()]
-    show("What --fast adds, over the seven methods at seed 0", {"change": moves}, {key: key for key in keys})
-
-
-def sprite_factors(lab: Lab) -> None:
-    base = f"{lab.dataset('dsprites')} --preset dsprites --image-size 32 --epochs 8 --batch-size 64"
-    disentanglement(lab, base, "--train-size 1000 --test-size 2500 --jobs 1")  # the paper's sizes for Shapes3D
-
-
 def against_controls(lab: Lab, base: str, few_shot: str, options: Sequence[str], tuning: int, fresh: int) -> None:
     """Choose each method's flags among `options` by linear accuracy on validation images, then test on fresh seeds."""
     methods = {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 5"}
@@ -88,21 +60,6 @@ def cifar(lab: Lab) -> None:
     against_controls(lab, base, f"{lab.dataset('cifar10')} --limit 1000", OPTIONS[:2], tuning=1, fresh=3)
 
 
-def levers(lab: Lab) -> None:
-    """Does the gap to SimCLR open under other conditions?"""
-    conditions = {"as above": ("", 5), "60 epochs": ("--epochs 60", 15), "batch 2,048": ("--batch-size 2048", 5)}
-    conditions["CNN of Table C.4"] = ("--arch cnn --image-size 16", 5)
-    arms = {}
-    for name, (flags, every) in conditions.items():
-        arms[f"{name}: SimCLR"] = f"simclr_ipirm {flags} --partition none"
-        arms[f"{name}: IP-IRM"] = f"simclr_ipirm {flags} --partition-every {every}"
-        arms[f"{name}: SimCLR, τ=0.3"] = f"simclr_ipirm {flags} --partition none --temperature 0.3"
-    for name, flags in {"MLP": "", "CNN": "--arch cnn --image-size 16"}.items():
-        arms[f"{name}: untrained"] = f"{_ONE_STILL_EPOCH} {flags}"
-    arms["raw pixels"] = _FLOORS["raw pixels"]
-    show(f"Validation: {DIGITS}; 3 seeds", lab.run(seeded(arms, f"{DIGITS} --validation", range(3))), PROBES)
-
-
 def searches(lab: Lab) -> None:
     """What does each of our departures from the authors' search change? One search, after two epochs."""
     flags = {"ours": "", "one θ on all logits": "--search scalar", "plain mean of the subsets": "--search plain"}
@@ -128,23 +85,28 @@ def family(lab: Lab) -> None:
     )
 
 
+def show_swaps(lab: Lab, base: str, commands: dict[str, list[str]]) -> None:
+    results = lab.run(commands)
+    for arm, run in ((arm, run) for arm, runs in results.items() for run in runs):
+        moves = [*run["transfer"].values()]  # MIX has no colour chunk, so it gets the one that moves colour most
+        run |= max(moves, key=lambda scores: scores["colour_moved"]) if arm == "MIX" else moves[0]
+        run["mean"] = np.mean([value for chunk, value in run["informativeness"].items() if chunk != "unspecified"])
+        run["error"] = 100 * run["reconstruction_error"]
+    columns = {"colour moved": "colour_moved", "outline kept": "outline_kept", "informativeness": "mean"}
+    show(f"Test: {base}", results, columns | {"100 × reconstruction error": "error"})
+
+
 def discont(lab: Lab) -> None:
-    hue = "--chunks grey+hue flip+rotate+crop"
-    for name, epochs in (("sprites", 20), ("cars3d", 12)):
-        arms = {"DisCont + swap": f"discont {hue} --lambda-swap 1 --lr 2e-3", "DisCont": "discont --lr 2e-3"}
-        arms |= {"DisCont + hue": f"discont {hue} --lr 2e-3"} if name == "sprites" else {}
-        base = f"{lab.dataset(name)} --preset {name} --width 16 --epochs {epochs}"
-        commands = seeded(arms, base, [0])
-        if name == "sprites":  # on a CPU, MIX's GroupNorm is slower in bf16
-            commands |= seeded({"MIX": "mix --lr 3e-4 --batch-size 16 --epochs 5 --precision fp32"}, base, range(3))
-        results = lab.run(commands)
-        for arm, run in ((arm, run) for arm, runs in results.items() for run in runs):
-            moves = [*run["transfer"].values()]  # MIX has no colour chunk, so it gets the one that moves colour most
-            run |= max(moves, key=lambda scores: scores["colour_moved"]) if arm == "MIX" else moves[0]
-            run["mean"] = np.mean([value for chunk, value in run["informativeness"].items() if chunk != "unspecified"])
-            run["error"] = 100 * run["reconstruction_error"]
-        columns = {"colour moved": "colour_moved", "outline kept": "outline_kept", "informativeness": "mean"}
-        show(f"Test: {base}", results, columns | {"100 × reconstruction error": "error"})
+    """The paper's recipe at its full length, and at the width that a CPU trains in three hours."""
+    base = f"{lab.dataset('sprites')} --preset sprites --width 16"
+    show_swaps(lab, base, seeded({"DisCont": "discont", "DisCont + swap": "discont --lambda-swap 1"}, base, [0]))
+
+
+def short_swaps(lab: Lab) -> None:
+    base = f"{lab.dataset('sprites')} --preset sprites --width 16"
+    ours = "discont --chunks grey+hue flip+rotate+crop --lambda-swap 1 --lr 2e-3 --epochs 20"
+    mix = "mix --lr 3e-4 --batch-size 16 --epochs 5 --precision fp32"  # on a CPU, its GroupNorm is slower in bf16
+    show_swaps(lab, base, seeded({"DisCont + hue + swap": ours}, base, [0]) | seeded({"MIX": mix}, base, range(3)))
 
 
 def _encoders(lab: Lab, dataset: str, size: int) -> dict[str, str]:
@@ -193,15 +155,15 @@ def contexts(lab: Lab) -> None:
     show(start, results, columns | {"linear classifier": "linear_accuracy"})
 
 
-COMPARISONS = digits, biased_digits, cifar, levers, searches, family
+COMPARISONS = digits, biased_digits, cifar, searches, family
 STUDIES: dict[str, Callable[[Lab], None]] = {
-    study.__name__: study for study in (*COMPARISONS, digit_factors, sprite_factors, discont, transfer, contexts)
+    study.__name__: study for study in (*COMPARISONS, discont, short_swaps, transfer, contexts)
 }
 
 
 def main() -> None:
     parser = make_parser(__doc__, STUDIES, out="runs/results")
-    for name in ("cifar10", "dsprites", "sprites", "cars3d"):
+    for name in ("cifar10", "sprites"):
         parser.add_argument(f"--{name}", default=name, help="a folder or .npz to use in its place")
     parser.add_argument("--photos", default="flowers102", help="the photos of the transfer study")
     run_studies(parser, STUDIES)
