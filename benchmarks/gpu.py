@@ -4,6 +4,21 @@ python -m benchmarks.gpu                         every check
 python -m benchmarks.gpu compile speed           those whose names hold one of these words
 python -m benchmarks.gpu --device cpu --small    tiny networks, to check the checks
 
+The checks, and when they pass:
+
+  a SimCLR step at each precision     its loss and gradient are within TOLERANCES of those in fp32 on the CPU
+  every script and protocol           it ends without an error; a trainer stops at a non-finite loss or weight
+  SimCLR, MoCo and SimSiam at each    likewise, as do SimCLR and a VAE with --compile; in fp16, the scaler must also
+  precision                           take a step
+  resuming                            SimCLR, and MoCo from a CPU in fp16, go on from a checkpoint, and again on the CPU
+  torchrun, if there are two GPUs     SimCLR and SimSiam end without an error
+  the speed of the STL-10 preset      it runs; if memory is short, lower --batch-size
+
+The speed check times simclr_ipirm.py's own loop, over 12 steps with 8 partitions, on one GPU. It prints images/s, peak
+memory, and the hours that 400 epochs would take without searches, probes and checkpoints. The target is 95% of the bare
+encoder: its forward and backward passes on two ready views, in one pass or in the preset's four, whichever is faster.
+The check's few images stay on the GPU, which the real STL-10 does only if about 23 GB are free.
+
 Checks run in a worker process, which is replaced after a failure: an error on a GPU can spoil all later work in its
 process. The status is 1 if any check failed. A missed speed target is reported, and is no failure.
 """
