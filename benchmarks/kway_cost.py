@@ -85,7 +85,7 @@ def view_change() -> None:
 
         return step
 
-    with_term, without = race(stepper(100), stepper(0), repeats=20)
+    with_term, without = race(stepper(100), stepper(0), repeats=60)
     report("convnet at 32 px: step with the view-change term / without", with_term, without, 1.05)
 
 

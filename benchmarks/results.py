@@ -104,9 +104,10 @@ def discont(lab: Lab) -> None:
 
 def short_swaps(lab: Lab) -> None:
     base = f"{lab.dataset('sprites')} --preset sprites --width 16"
-    ours = "discont --chunks grey+hue flip+rotate+crop --lambda-swap 1 --lr 2e-3 --epochs 20"
+    short = "discont --lr 2e-3 --epochs 20"
+    arms = {"DisCont": short, "DisCont + hue + swap": f"{short} --chunks grey+hue flip+rotate+crop --lambda-swap 1"}
     mix = "mix --lr 3e-4 --batch-size 16 --epochs 5 --precision fp32"  # on a CPU, its GroupNorm is slower in bf16
-    show_swaps(lab, base, seeded({"DisCont + hue + swap": ours}, base, [0]) | seeded({"MIX": mix}, base, range(3)))
+    show_swaps(lab, base, seeded(arms, base, [0]) | seeded({"MIX": mix}, base, range(3)))
 
 
 def _encoders(lab: Lab, dataset: str, size: int) -> dict[str, str]:
