@@ -4,8 +4,8 @@
   python -m benchmarks.cmnist SimCLR IP-IRM                        those of some methods
   python -m benchmarks.cmnist --record docs/cmnist.jsonl --report  the tables of our runs
 
-Each finished run adds a line to the record, and what the record holds is not run again. Several copies may run at once
-and share the work.
+Each finished run adds a line to the record, and what the record holds at that --precision is not run again. Several
+copies may run at once and share the work.
 """
 
 import argparse
@@ -122,31 +122,35 @@ def measure(lab: Lab, trial: Trial) -> Result:
     return line
 
 
-def read_record(args: argparse.Namespace) -> dict[Trial, Result]:
-    lines = map(json.loads, args.record.read_text("utf-8").splitlines())
-    return {Trial(*map(line.get, Trial._fields)): line for line in lines if line["precision"] == args.precision}
+def read_record(path: Path) -> dict[tuple[Trial, str], Result]:
+    """Each run, under its trial and its precision."""
+    lines = map(json.loads, path.read_text("utf-8").splitlines())
+    return {(Trial(*map(line.get, Trial._fields)), line["precision"]): line for line in lines}
 
 
 def complete(lab: Lab, trial: Trial) -> None:
     """Run it and record it, unless the record has it or another copy is at it."""
     with suppress(Timeout), FileLock(Path(lab.args.out, "-".join(map(str, trial)) + ".lock"), timeout=0):
-        if trial not in read_record(lab.args):
+        if (trial, lab.args.precision) not in read_record(lab.args.record):
             line = json.loads(json.dumps(measure(lab, trial)), parse_float=lambda text: round(float(text), 4))
             with lab.args.record.open("a", encoding="utf-8") as record:
                 print(json.dumps(line, ensure_ascii=False), file=record)
 
 
-def report(record: dict[Trial, Result]) -> None:
+def report(record: dict[tuple[Trial, str], Result]) -> None:
     for colours, flags in COLOURS.items():
-        runs = {method: [record[t] for t in record if t[:2] == (colours, method)] for method in METHODS}
-        labs.show(flags, {f"{method} ({len(own)})": own for method, own in runs.items() if own}, COLUMNS)
-        if runs["IP-IRM"]:
-            searches = zip(*(run["partitions"] for run in runs["IP-IRM"]), strict=True)
-            by_epoch = {f"epoch {found[0]['epoch']}": found for found in searches}
+        runs: dict[str, list[Result]] = {}
+        for method in METHODS:
+            for (trial, precision), run in record.items():
+                if (trial.colours, trial.method) == (colours, method):
+                    runs.setdefault(f"{method} in {precision}", []).append(run)
+        labs.show(flags, {f"{name} ({len(own)})": own for name, own in runs.items()}, COLUMNS)
+        if searched := [run["partitions"] for own in runs.values() for run in own if "partitions" in run]:
+            by_epoch = {f"epoch {found[0]['epoch']}": found for found in zip(*searched, strict=True)}
             labs.show("The partitions' agreement", by_epoch, {name: name for name in ("colour", "digit", "slant")})
-    moves = [run["fast"] for trial, run in record.items() if trial.method != UNTRAINED]
+    moves = [run["fast"] for run in record.values() if run["method"] != UNTRAINED]
     labs.show("What --fast adds to the trained encoders' scores", {"": moves}, {key: key for key in MOVED_BY_FAST})
-    print(f"\n{sum(trial in record for trial in trials())} of {len(trials())} runs are recorded")
+    print(f"\n{len({trial for trial, _ in record} & set(trials()))} of {len(trials())} runs are recorded")
 
 
 def main(argv: common.Argv = None) -> None:
@@ -159,7 +163,7 @@ def main(argv: common.Argv = None) -> None:
     for trial in trials():
         if trial.method in args.studies and not args.report:
             complete(Lab(args), trial)
-    report(read_record(args))
+    report(read_record(args.record))
 
 
 if __name__ == "__main__":

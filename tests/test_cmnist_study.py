@@ -38,6 +38,7 @@ def test_a_recorded_run_is_not_repeated_on_another_machine(monkeypatch, capsys):
 
     cmnist.main("--out elsewhere --record record.jsonl".split())
     second = capsys.readouterr().out
-    assert "running" not in second and "| IP-IRM (1) | 0.250 |" in second and first.endswith(second)
-    cmnist.main("--out elsewhere --record record.jsonl --precision bf16 --report".split())
-    assert "0 of 1 runs" in capsys.readouterr().out
+    assert "running" not in second and "| IP-IRM in fp32 (1) | 0.250 |" in second and first.endswith(second)
+    cmnist.main("--out elsewhere --record record.jsonl --precision bf16".split())
+    third = capsys.readouterr().out
+    assert "running" in third and "| IP-IRM in fp32 (1) |" in third and "| IP-IRM in bf16 (1) |" in third
