@@ -8,7 +8,6 @@ Each finished run adds a line to the record, and what the record holds at that -
 copies may run at once and share the work.
 """
 
-import argparse
 import json
 from contextlib import suppress
 from pathlib import Path
