@@ -103,6 +103,7 @@ def test_the_commands_in_the_docs_parse():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("*.py")]
     text = "\n".join(re.sub(r"\\+\n *", "", page.read_text()) for page in pages)
     commands = re.findall(r"(?:python|torchrun[^\n`|]*?) (\w+)\.py((?: [^\s`|#]+)*)", text)
+    commands += re.findall(r"\| `(\w+)\.py( [^`]+)` \|", (ROOT / "docs" / "papers.md").read_text())
     assert len(commands) > 30
     for name, flags in commands:
         importlib.import_module(name).parse_args(shlex.split(flags.removesuffix(" --help")))
