@@ -1,4 +1,8 @@
-"""All that older releases need. The other files, and the scripts, know only today's format."""
+"""All that older releases need. The other files, and the scripts, know only today's format.
+
+To change what is stored, raise FORMAT and add the new settings' old values here. tests/reference/format_N holds each
+release's names, flags and runs, which the tests open and resume.
+"""
 
 from __future__ import annotations
 
