@@ -97,8 +97,8 @@ def show_swaps(lab: Lab, base: str, commands: dict[str, list[str]]) -> None:
 
 
 def discont(lab: Lab) -> None:
-    """The paper's recipe at its full length, and at the width that a CPU trains in three hours."""
-    base = f"{lab.dataset('sprites')} --preset sprites --width 16"
+    """The paper's recipe at its full length and half its width, at which a run takes a core under three hours."""
+    base = f"{lab.dataset('sprites')} --preset sprites --width 32"
     show_swaps(lab, base, seeded({"DisCont": "discont", "DisCont + swap": "discont --lambda-swap 1"}, base, [0]))
 
 
