@@ -1,15 +1,13 @@
-"""What each release offered, and the program that stored it in tests/reference/format_N.
+"""The runs that each release stored in tests/reference/format_N, their data, and the program that stores them.
 
 The stored files must come from that release's code, never from today's:
 
-    mkdir old && git archive ea3eb61 | tar -x -C old
+    mkdir old && git archive d0feeb6 | tar -x -C old
     PYTHONPATH=old python tests/release.py
 """
 
-import ast
 import hashlib
 import importlib
-import inspect
 import json
 import shutil
 import tempfile
@@ -24,16 +22,10 @@ from PIL import Image
 
 import common
 
-COMMON_SHA256 = {1: "982e0887fb7c", 2: "a7bdf8446f7d"}  # how that of common.py begins in 0f58e88 and in ea3eb61
-STORED = {number: REFERENCE / f"format_{number}" for number in COMMON_SHA256}
-SCRIPTS = {
-    1: (
-        *("simclr_ipirm", "moco_ipirm", "simsiam_ipirm", "supervised", "vaes", "discont", "mix"),
-        *("eval_disentangle", "eval_transfer", "nico_ood", "visualize_filters"),
-    )
-}
-SCRIPTS[2] = (*SCRIPTS[1], "kway_ipirm", "embed")
+COMMON_SHA256 = "7b45aa0e680b"  # how that of common.py begins in d0feeb6
+STORED = {number: REFERENCE / f"format_{number}" for number in (1, 2, 3)}
 SMALL = "--arch mlp --image-size 4 --batch-size 8"
+TINY = "--arch pixels --image-size 4 --batch-size 8"
 RUNS = {}  # each is stored after one epoch
 RUNS[1] = {
     "simclr": "simclr_ipirm --image-size 4 --limit 64 --partition-start 0",
@@ -51,11 +43,26 @@ RUNS[2] = {name: RUNS[1][name] for name in ("moco", "simsiam", "vae", "discont",
     "labels": f"supervised --dataset numbered --labels labels.csv {SMALL}",
     "factors": f"supervised --dataset numbered --labels sites.csv --factors site --validation {SMALL}",
 }
-RESNETS = {
-    "simclr": ("simclr_ipirm", "SimCLR", "--dataset stl10"),
-    "moco": ("moco_ipirm", "MoCo", "--dataset cifar10"),
-    "simsiam": ("simsiam_ipirm", "SimSiam", "--dataset imagenet --arch resnet18"),
+RUNS[3] = {name: RUNS[1][name] for name in ("discont", "mix")} | {
+    "simclr": f"simclr_ipirm --dataset photos {TINY} --partition-start 0",
+    "dcl": f"simclr_ipirm --dataset colour.npz {TINY} --partition-start 0 --loss dcl",
+    "moco": f"moco_ipirm --dataset photos {TINY} --partition-start 0 --queue-size 20",
+    "simsiam": f"simsiam_ipirm --dataset colour.npz {TINY} --partition-start 0 --projection-dim 8",
+    "kway": f"kway_ipirm --dataset colour.npz {TINY} --partition-start 0 --subset-size 4 --lambda-change 10",
+    "defaults": "supervised --dataset photos",
+    "vae": "vaes --dataset grey.npz --batch-size 8 --model beta",
+    "digits": f"supervised --dataset cdigits {TINY} --limit 64",
+    "init": "supervised --dataset renamed --init first --batch-size 8",
+    "augment": f"supervised --dataset photos {TINY} --augment own.py:views",
+    "table": f"supervised --dataset numbered --labels clinic.csv {TINY}",
+    "validation": f"supervised --dataset numbered --labels clinic.csv --label code --validation --limit 15 {TINY}",
+    "signs": f"supervised --dataset signs.npz {TINY}",
+    "copies": f"supervised --dataset copies {TINY}",
+    "eval": f"supervised --dataset tree {TINY}",
+    "odd": f"supervised --dataset odd {TINY}",
+    "from_2": RUNS[2]["labels"],  # format 2 stored its first epoch, and format 3 resumed it for a second
 }
+FIRST = f"supervised --dataset photos {SMALL} --epochs 1 --out first"  # what "init" started from
 
 
 def write_data():
@@ -78,86 +85,56 @@ def write_data():
     kinds = ("7", "900000000000000001", "900000000000000002")
     Path("labels.csv").write_text(",kind,id\n" + "".join(f"{i},{kinds[i % 3]},{29 - i}\n" for i in range(30)))
     Path("sites.csv").write_text("file,kind,site\n" + "".join(f"{i},{'abc'[i % 3]},{i % 2}\n" for i in range(30)))
+    write_data_of_format_3(labels)
+
+
+def write_data_of_format_3(labels):
+    """What format 3 read by a guess, or split with a leak."""
+    rows = ["file,kind,label,code,patient,set"]
+    for i in range(30):
+        kind, code = ("A", "a", "b", "b", "NA")[i % 5], ("2.1", "2.10", "3")[i % 3]
+        rows.append(f"{i},{kind},{i % 2},{code},P{i // 3},{'test' if i > 20 else 'train'}")
+    Path("clinic.csv").write_text("\n".join(rows))
+    np.savez("signs.npz", images=patterned(labels), labels=labels - 1)
+    Path("own.py").write_text("import torch\n\ndef views(x):\n    return x[:, :4, :4] / 255 * torch.rand(3, 4, 4)\n")
+
+    for label, name in enumerate(("ant", "bee")):
+        images = patterned([label] * 10, 8, seed=5 + label)
+        save_images(f"copies/{name}", [*images, *images])
+        save_images(f"tree/train/{name}", images)
+        save_images(f"tree/eval/{name}", images[:5, ::-1])
+        Path("renamed", name).mkdir(parents=True)
+        for path in Path("photos", name).iterdir():
+            shutil.copy(path, f"renamed/{name}/IMG_{path.name}")
+
+        strips = patterned([label] * 4, 24, seed=label)[:, :8]
+        save_images(f"odd/{name}/strips", strips)
+        dim = 400 + images[:4, :, :, 0].astype(np.uint16)
+        dim[0, 0, 0] = 65535
+        save_images(f"odd/{name}/scans", dim)
+        opacity = np.where(images[:4, :, :, 2:] > 50, 255, 0).astype(np.uint8)
+        save_images(f"odd/{name}/drawings", np.concatenate([np.full_like(images[:4], 255), opacity], 3))
 
 
 def features(folder):
     encoder = common.load_encoder(folder)
     size = encoder.spec.image_size
     images = torch.from_numpy(patterned(range(3), size, seed=7)).permute(0, 3, 1, 2) / 255
-    return encoder(images).tolist()
+    return encoder(images)[:, :64].tolist()
 
 
-def resnet_layout(name):
-    """Every weight's name and shape, and the order of the parameters, on which an optimiser's state depends."""
-    script, kind, flags = RESNETS[name]
-    module = importlib.import_module(script)
-    args = module.parse_args(flags.split())
-    with torch.device("meta"):
-        model = getattr(module, kind)(args)
-    return [f"{key} {'×'.join(map(str, value.shape))}" for key, value in model.state_dict().items()]
-
-
-def signature(function):
-    """[name, kind, default] for each parameter. A default that is a function stands as its name."""
-
-    def default(parameter):
-        if parameter.default is parameter.empty:
-            return None
-        return getattr(parameter.default, "__name__", None) or repr(parameter.default)
-
-    return [[p.name, p.kind.name, default(p)] for p in inspect.signature(function).parameters.values()]
-
-
-def defined_names(body):
-    for node in body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name, node
-        elif isinstance(node, ast.Assign):
-            names = [part for target in node.targets for part in ast.walk(target) if isinstance(part, ast.Name)]
-            yield from ((name.id, node) for name in names)
-        elif isinstance(node, ast.AnnAssign) and node.value:
-            yield node.target.id, node
-        elif isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in ("common", "disentangled_io"):
-            for alias in node.names:  # what a module takes from another of ours, it offers too
-                offered = vars(importlib.import_module(node.module)) if alias.name == "*" else [alias.name]
-                yield from ((alias.asname or name, node) for name in offered)
-
-
-def public_names(name):
-    """Each public name of a module, and each public method, with its signature if it is a function."""
-    module, found = importlib.import_module(name), {}
-    for top, _ in defined_names(ast.parse(inspect.getsource(module)).body):
-        value = getattr(module, top, None)
-        if top.startswith("_") or inspect.ismodule(value):
-            continue
-        found[top] = signature(value) if inspect.isfunction(value) else None
-        ours = inspect.isclass(value) and value.__module__.split(".")[0] in (name, "disentangled_io")
-        for member, method in vars(value).items() if ours else ():
-            method = getattr(value, member) if isinstance(method, staticmethod) else method
-            if member in ("__init__", "__new__", "__call__", "__len__", "__getitem__") or not member.startswith("_"):
-                found[f"{top}.{member}"] = signature(method) if inspect.isfunction(method) else None
-    return found
-
-
-def flags(name):
-    """Each flag of a script, with where it is stored, how many words it takes, and its choices."""
-
-    class Caught(Exception):
-        pass
-
-    def catch(parser, *_, **__):
-        raise Caught(parser)
-
-    try:
-        with mock.patch.object(common.Parser, "parse", catch):
-            importlib.import_module(name).parse_args([])
-    except Caught as caught:
-        actions = caught.args[0]._actions
-    return {
-        flag: {"dest": a.dest, "nargs": a.nargs, "required": a.required, "choices": list(a.choices or ())}
-        for a in actions
-        for flag in a.option_strings
-    }
+def resume(command, *flags):
+    """Resume a run. Returns its results, and each split's images with their labels, as the trainer got them."""
+    module = importlib.import_module(command.split()[0])
+    with mock.patch.object(module, "train", wraps=module.train) as train:
+        results = run(command, "--resume", *flags)
+    data = train.call_args.args[1]
+    splits = {}
+    for part in ("train", "test"):
+        split = getattr(data, part)
+        labels = [data.classes[label] if label >= 0 else None for label in split.factors[data.label]]
+        splits[part] = [list(pair) for pair in zip(split.names(), labels, strict=True)]
+    return results, splits
 
 
 def write_lines(path, mapping):
@@ -167,27 +144,35 @@ def write_lines(path, mapping):
 
 def store_runs(runs, folder):
     expected = {}
-    write_data()
     for name, command in runs.items():
+        epochs = 2 if name == "from_2" else 1
+        if name == "from_2":
+            shutil.copytree(STORED[2] / "labels", name)
         if not (folder / name).exists():
-            run(command, "--epochs 1 --out", name)
+            run(command, f"--epochs {epochs} --resume --out", name)
             shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("*.png", "*.lock"))
         shutil.copytree(folder / name, f"{name}-resumed")
-        run(command, "--epochs 2 --resume --out", f"{name}-resumed")
-        second_epoch = {key: value for key, value in log(f"{name}-resumed")[1].items() if "second" not in key}
-        expected[name] = {"features": features(folder / name), "second_epoch": second_epoch}
+        run(command, f"--epochs {epochs + 1} --resume --out", f"{name}-resumed")
+        next_epoch = {key: value for key, value in log(f"{name}-resumed")[-1].items() if "second" not in key}
+        expected[name] = {"features": features(folder / name), "second_epoch": next_epoch}
     return expected
 
 
+def store_splits(number):
+    splits = {}
+    for name, command in RUNS[number].items():
+        shutil.copytree(STORED[number] / name, f"{name}-{number}")
+        splits[name] = resume(command, "--epochs 2 --out", f"{name}-{number}")[1]
+    return splits
+
+
 if __name__ == "__main__":
-    sha256 = hashlib.sha256(Path(common.__file__).read_bytes()).hexdigest()
-    assert sha256[:12] == COMMON_SHA256.get(common.FORMAT), __doc__
+    assert hashlib.sha256(Path(common.__file__).read_bytes()).hexdigest().startswith(COMMON_SHA256), __doc__
     torch.set_num_threads(1)
-    folder, scripts = STORED[common.FORMAT], SCRIPTS[common.FORMAT]
-    folder.mkdir(exist_ok=True)
-    names = {f"{m}.{name}": value for m in ("common", *scripts) for name, value in public_names(m).items()}
-    write_lines(folder / "names.json", names)
-    write_lines(folder / "flags.json", {f"{s} {flag}": value for s in scripts for flag, value in flags(s).items()})
-    write_lines(folder / "resnets.json", {name: resnet_layout(name) for name in RESNETS})
+    STORED[3].mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        write_lines(folder / "runs.json", store_runs(RUNS[common.FORMAT], folder))
+        write_data()
+        run(FIRST)
+        write_lines(STORED[3] / "runs.json", store_runs(RUNS[3], STORED[3]))
+        for number, folder in STORED.items():
+            write_lines(folder / "splits.json", store_splits(number))

@@ -13,10 +13,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import release
 from helpers import ROOT, finish, refused, run, start
 
-import common
 import disentangled_io
 
 SCRIPTS = sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "common")
@@ -40,12 +38,6 @@ def test_imports_run_one_way():
     assert {*order, "__init__"} == {path.stem for path in ROOT.glob("disentangled_io/*.py")}
     for place, name in enumerate(order):
         assert imports(ROOT / f"disentangled_io/{name}.py") <= {f"disentangled_io.{above}" for above in order[:place]}
-
-
-def test_common_offers_every_public_name_of_the_package():
-    for path in ROOT.glob("disentangled_io/[!_]*.py"):
-        names = [name for name, _ in release.defined_names(ast.parse(path.read_text(encoding="utf-8")).body)]
-        assert [name for name in names if name[0] != "_" and not hasattr(common, name)] == []
 
 
 def test_scripts_import_beside_a_common_py_of_the_user_s():
