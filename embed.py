@@ -36,7 +36,7 @@ def encode(encoder: common.Encoder, data: common.Data, args: Args) -> np.ndarray
         for split in data.splits.values():
             for start in range(0, len(split), BLOCK):
                 block = split.take(np.arange(start, min(start + BLOCK, len(split))))
-                rows = common.features(encoder, block, args, args.image_size, data.centre, main_only=True)
+                rows = common.features(encoder, block, args, centre=data.centre, main_only=True)
                 if common.rank() == 0:
                     features[done : done + len(block)] = rows.numpy()
                 done += len(block)
@@ -72,28 +72,33 @@ def parse_args(argv: common.Argv = None) -> Args:
     add("--checkpoint", required=True, help="a run folder, a checkpoint file or hf:OWNER/NAME")
     parser.add_weights_flags(add)
     parser.add_data_flags(default=None, required=True)
-    parser.set_defaults(keep_unlabelled=True, precision="fp32")  # 16 bits would move the features by 1 to 2.5%
+    parser.set_defaults(precision="fp32")  # 16 bits would move the features by 1 to 2.5%
     parser.set_defaults(cache_gb=0.1)  # each image is used once, so a large cache would only fill memory and disk
     return parser.parse(argv)
+
+
+def embed(args: Args, output: common.Output) -> None:
+    if args.precision == "fp32" and args.device.startswith("cuda"):
+        torch.backends.cudnn.allow_tf32 = False  # by default its convolutions keep only 10 bits
+    (candidate,) = common.open_candidates([args.checkpoint], args, output.notes)
+    data = common.load_data_for(candidate, args, output.notes, keep_unlabelled=True)
+    features = encode(candidate.encoder, data, args)
+    if common.rank() > 0:
+        return
+    path = output.claim() / "embeddings.npz"
+    with common.atomic(path) as file:
+        arrays: dict[str, Any] = {"features": features, **describe(data, args)}
+        np.savez(file, **arrays)
+    results = {"images": len(features), "test_images_trained_on": data.trained_on}
+    common.write_json(path.with_name("results.json"), results)
+    common.say(f"{len(features):,} images × {features.shape[1]} features are in {path}")
 
 
 def main(argv: common.Argv = None) -> None:
     with common.as_command(argv):
         args = parse_args(argv)
-        common.check_out(args, "embeddings.npz")
-        if args.precision == "fp32" and args.device.startswith("cuda"):
-            torch.backends.cudnn.allow_tf32 = False  # by default its convolutions keep only 10 bits
-        encoder = common.open_checkpoint(args.checkpoint, args)
-        data = common.load_data_for(args.checkpoint, args)
-        features = encode(encoder, data, args)
-        if common.rank() == 0:
-            path = common.claim_out(args) / "embeddings.npz"
-            with common.atomic(path) as file:
-                arrays: dict[str, Any] = {"features": features, **describe(data, args)}
-                np.savez(file, **arrays)
-            results = {"images": len(features), "test_images_trained_on": data.trained_on}
-            common.write_json(path.with_name("results.json"), results)
-            common.say(f"{len(features):,} images × {encoder.dim} features are in {path}")
+        with common.Output(args, "embeddings.npz") as output:
+            embed(args, output)
 
 
 if __name__ == "__main__":

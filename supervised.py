@@ -42,6 +42,8 @@ def mixup_loss(logits: Tensor, labels: Tensor, partner_labels: Tensor, share: Te
 # ==== Paste to here ===================================================================================================
 
 from argparse import Namespace as Args
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -52,9 +54,9 @@ import common
 
 
 class Classifier(nn.Module):
-    def __init__(self, args: Args, classes: int) -> None:
+    def __init__(self, encoder: common.Encoder, classes: int) -> None:
         super().__init__()
-        self.encoder = common.Encoder.from_args(args)
+        self.encoder = encoder
         self.head = nn.Linear(self.encoder.dim, classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -85,45 +87,44 @@ def learning_rate(epoch: int, args: Args) -> float:
     return args.lr * 0.1**drops
 
 
-def train(args: Args, data: common.Data) -> None:
-    common.update_args(args)  # an older release's get the flags that have come since
+def train(args: Args, data: common.Data) -> common.Trained:
     if not (data.label and data.labelled and data.test):
-        raise common.UserError(
-            f"{args.dataset} has no labelled classes. Use a folder per class, or a self-supervised script."
-        )
-    data.train = data.labelled
-    labels = torch.from_numpy(data.train.factors[data.label]).to(args.device)
+        raise common.UserError(f"{args.dataset} has no labelled classes to learn and to score. Use a folder per class.")
+    label, test = data.label, data.test
+    data = replace(data, train=data.labelled)
+    labels = torch.from_numpy(data.train.factors[label]).to(args.device)
 
     common.seed(args.seed)
-    model = Classifier(args, len(data.classes))
+    model = Classifier(common.Encoder.from_args(args), len(data.classes))
     net = common.distribute(model, args, args.sync_batchnorm)  # the model, wrapped to average gradients over the ranks
     optimizer = torch.optim.Adam(model.parameters(), args.lr, weight_decay=args.weight_decay, fused=True)
     augment = common.Augment.from_args(args)
-    run = common.Run(args, data, model, optimizer, supervised=True)  # with --resume, this restores both of them
     photos = common.uncropped(data.train, args)  # the training images, whole, to take crops from
 
-    for epoch in range(run.first_epoch, args.epochs):
-        common.seed(args.seed, epoch)  # no epoch depends on earlier random draws, so a resumed run is exact
-        optimizer.param_groups[0]["lr"] = learning_rate(epoch, args)
-        batches = common.batches(photos, args.batch_size, args, shuffle=True)
-        for index, images in run.track(batches, epoch):
-            x = augment(images, len(index))
-            loss = step_loss(net, x, labels[index], args)
-            optimizer.zero_grad()
-            run.scaler.scale(loss).backward()  # the scaler does nothing unless --precision is fp16
-            run.scaler.step(optimizer)
-            run.scaler.update()
-            run.record(loss=loss)
+    with common.Run(args, data, model, optimizer, supervised=True) as run:  # with --resume, this restores both of them
+        for epoch in range(run.first_epoch, args.epochs):
+            common.seed(args.seed, epoch)  # no epoch depends on earlier draws, so a resumed run is exact
+            optimizer.param_groups[0]["lr"] = learning_rate(epoch, args)
+            batches = common.batches(photos, args.batch_size, args, shuffle=True)
+            for index, images in run.track(batches, epoch):
+                x = augment(images, len(index))
+                loss = step_loss(net, x, labels[index], args)
+                optimizer.zero_grad()
+                run.scaler.scale(loss).backward()  # the scaler does nothing unless --precision is fp16
+                run.scaler.step(optimizer)
+                run.scaler.update()
+                run.record(loss=loss)
 
-        scores = common.probe(model.encoder, data, args, linear=False) if run.probe_is_due(epoch) else {}
-        run.log_epoch(epoch, scores)
-        run.save_checkpoint()
+            scores = common.probe(model.encoder, data, args, linear=False) if run.probe_is_due(epoch) else {}
+            run.log_epoch(epoch, scores)
+            run.save_checkpoint()
 
-    features = common.features(model.encoder, data.test, args, centre=data.centre)
-    truth = torch.from_numpy(data.test.factors[data.label])
-    head = common.top_k(model.head(features.to(args.device)), truth, "head")
-    scores = common.probe(model.encoder, data, args)
-    run.write_results(scores | {"accuracy": head["head_top1"], "accuracy_top5": head["head_top5"]})
+        features = common.features(model.encoder, test, args, centre=data.centre)
+        truth = torch.from_numpy(test.factors[label])
+        head = common.top_k(model.head(features.to(args.device)), truth, "head")
+        scores = common.probe(model.encoder, data, args)
+        results = run.write_results(scores | {"accuracy": head["head_top1"], "accuracy_top5": head["head_top5"]})
+    return common.Trained(model.eval(), results, run.out, data)
 
 
 # ---- Flags and presets -----------------------------------------------------------------------------------------------
@@ -139,6 +140,23 @@ def parse_args(argv: common.Argv = None) -> Args:
     add("--mixup", type=common.WEIGHT, default=0.0, metavar="ALPHA", help="MixUp's α; 0 is off, the paper uses 0.5")
     add("--weight-decay", type=common.WEIGHT, default=1e-6, help="Adam's weight decay")
     return parser.parse(argv, common.VIEW_PRESETS, PRESETS)
+
+
+# ---- From Python, and as a command -----------------------------------------------------------------------------------
+
+
+def fit(**flags: Any) -> common.Trained:
+    """Train as the command does, with its flags as keywords: fit(dataset="photos/", epochs=20)."""
+    args = parse_args(flags)
+    return train(args, common.load_data(args))
+
+
+@torch.random.fork_rng(devices=[])  # leave the caller's random numbers alone
+def load(run_folder: Path | str, arch: common.Arch = None) -> Classifier:
+    """The trained model of a run, on the CPU and in eval mode. A network of your own needs `arch` again."""
+    run = common.read_run(run_folder, "supervised")
+    model = Classifier(common.Encoder(run.spec, arch), classes=len(run.saved["model"]["head.bias"]))
+    return run.fill(model).eval()
 
 
 def main(argv: common.Argv = None) -> None:

@@ -145,11 +145,11 @@ def convolutions(encoder: common.Encoder) -> dict[str, Convolution]:
 
 
 @torch.no_grad()
-def mean_responses(encoder: common.Encoder, data: common.Data, args: Args) -> dict[str, Tensor]:
-    """For each of --layers, 5×N×C: the responses to each plain image, then to four augmented views."""
-    layers = [convolutions(encoder)[name] for name in args.layers]
+def mean_responses(encoder: common.Encoder, names: list[str], data: common.Data, args: Args) -> dict[str, Tensor]:
+    """For each of these layers, 5×N×C: the responses to each plain image, then to four augmented views."""
+    layers = [convolutions(encoder)[name] for name in names]
     modules = [layer.before_relu for layer in layers]
-    augment = common.Augment(args.image_size, crop_area=0.2, blur=0.5)
+    augment = common.Augment(encoder.spec.image_size, crop_area=0.2, blur=0.5)
 
     def means(x: Tensor) -> Tensor:
         """B×ΣC: all layers side by side."""
@@ -160,12 +160,12 @@ def mean_responses(encoder: common.Encoder, data: common.Data, args: Args) -> di
     batches = []
     for rows in common.bar(torch.arange(len(data.train)).split(32), "encoding"):
         images = data.train.images(rows.numpy()).to(args.device)
-        plain = common.plain_view(images, args.image_size, data.centre)
+        plain = common.plain_view(images, encoder.spec.image_size, data.centre)
         augmented = [augment(images) for _ in range(4)]
         batches.append(torch.stack([means(view) for view in (plain, *augmented)]).cpu())  # 5×B×ΣC
     responses = torch.cat(batches, 1)
     by_layer = responses.split([layer.conv.out_channels for layer in layers], 2)
-    return dict(zip(args.layers, by_layer, strict=True))
+    return dict(zip(names, by_layer, strict=True))
 
 
 class Study(NamedTuple):
@@ -189,7 +189,7 @@ def study_layer(encoder: common.Encoder, name: str, responses: Tensor, data: com
     for index in filters:
         most_exciting = plain[:, index].topk(examples).indices.numpy()
         images = data.train.images(most_exciting).to(args.device)
-        x = common.plain_view(images, args.image_size, data.centre)
+        x = common.plain_view(images, encoder.spec.image_size, data.centre)
         gradient = guided_gradient(encoder, layer.before_relu, x, index)
         pairs = torch.stack([x, _as_picture(gradient)], 1)  # examples×2×3×H×W
         rows.append(pairs.flatten(0, 1))
@@ -251,35 +251,28 @@ def _choose_layers(encoder: common.Encoder, wanted: list[str] | None) -> list[st
     return layers
 
 
-def _load(args: Args) -> tuple[common.Encoder, common.Data]:
-    encoder = common.open_checkpoint(args.checkpoint, args)
-    args.layers = _choose_layers(encoder, args.layers)
-    return encoder, common.load_data(args)
+def visualize(args: Args, output: common.Output) -> None:
+    encoder = common.open_candidates([args.checkpoint], args, output.notes)[0].encoder
+    names = _choose_layers(encoder, args.layers)
+    data = common.load_data(args, encoder.spec, output.notes)
+    if common.rank() > 0:
+        return
+    responses = mean_responses(encoder, names, data, args)
+    studies = {name: study_layer(encoder, name, responses[name], data, args) for name in names}
+
+    out = output.claim()
+    _draw(out / "filters.png", studies, min(args.examples, len(data.train)))
+    common.write_json(out / "results.json", {"layers": {name: study.found for name, study in studies.items()}})
+    for name, study in studies.items():
+        common.say(f"{_title(name, study)}: {common.listing(study.found['filters'])}")
+    common.say(f"\nResults are in {out}")
 
 
 def main(argv: common.Argv = None) -> None:
     with common.as_command(argv):
         args = parse_args(argv)
-        common.check_out(args, "filters.png")
-        encoder, data = _load(args)
-        if common.rank() > 0:
-            return
-        responses = mean_responses(encoder, data, args)
-        studies = {name: study_layer(encoder, name, responses[name], data, args) for name in args.layers}
-
-        out = common.claim_out(args)
-        common.write_json(out / "results.json", {"layers": {name: study.found for name, study in studies.items()}})
-        _draw(out / "filters.png", studies, min(args.examples, len(data.train)))
-        for name, study in studies.items():
-            common.say(f"{_title(name, study)}: {common.listing(study.found['filters'])}")
-        common.say(f"\nResults are in {out}")
-
-
-def __getattr__(name: str) -> Any:
-    """Released names of this script that are common's."""
-    if name in ("Encoder", "UserError"):
-        return getattr(common, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with common.Output(args, "filters.png") as output:
+            visualize(args, output)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,32 @@
-"""A data set in a .npz: what its keys mean."""
+"""A data set in a .npz: what its keys mean, and how its arrays are read without pickles or much memory."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import errno
+import math
+import os
+import tokenize
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from disentangled_io.base import UserError, listing, notice
-from disentangled_io.labels import _decode_bytes, _encode_class, encode_factors
-from disentangled_io.npz import npz_array, npz_images, open_npz
+from disentangled_io.base import Notes, UserError, listing
+from disentangled_io.files import cached_images, cached_json, content_key, reading
+from disentangled_io.images import MAX_IMAGE_SIZE, is_mask
+from disentangled_io.labels import decode_bytes, encode_class, encode_factors
 from disentangled_io.splits import Data, Split
 
 DSPRITES_FACTORS = ("colour", "shape", "scale", "orientation", "x", "y")
 
 
-def _read_arrays(path: Path, reader: type[_Npz] | None = None) -> Data:
+def read_arrays(path: Path, notes: Notes, kind: type[Npz] | None = None) -> Data:
     """A .npz with x_train, y_train, x_test and y_test, or with images and optional labels and factors."""
     with open_npz(path) as file:
-        arrays = (reader or _Npz)(file, path)
+        arrays = (kind or Npz)(file, path, notes)
         keys = _image_keys(arrays)
         stores = {part: arrays.images(key) for part, key in keys.items()}
         counts = {part: len(store) for part, store in stores.items()}
@@ -41,11 +47,11 @@ def _read_arrays(path: Path, reader: type[_Npz] | None = None) -> Data:
     return Data(splits["train"], splits.get("test"), splits.get("val"), values)
 
 
-class _Npz:
+class Npz:
     """An open .npz that finds keys in any letter case, and remembers which were asked for."""
 
-    def __init__(self, file: Any, path: Path) -> None:
-        self.file, self.path = file, path
+    def __init__(self, file: Any, path: Path, notes: Notes) -> None:
+        self.file, self.path, self.notes = file, path, notes
         self.keys: list[str] = list(file.files)
         self.used: set[str] = set()
 
@@ -58,7 +64,7 @@ class _Npz:
         return present[0] if present else None
 
     def images(self, key: str) -> np.ndarray:
-        return npz_images(self.path, key)
+        return npz_images(self.path, key, self.notes)
 
     def rows(self, key: str, count: int) -> np.ndarray:
         """A matrix with a row per image."""
@@ -67,7 +73,7 @@ class _Npz:
             raise UserError(f"`{key}` in {self.path} has shape {array.shape}, but there are {count} images.")
         if array.dtype.kind not in "buifSU":
             raise UserError(f"`{key}` in {self.path} holds {array.dtype}. Save it as real numbers or strings.")
-        return _decode_bytes(array).reshape(count, -1)
+        return decode_bytes(array).reshape(count, -1)
 
     def labels(self, key: str, count: int) -> np.ndarray:
         array = self.rows(key, count)
@@ -80,7 +86,7 @@ class _Npz:
     def classes(self, labels: Sequence[np.ndarray]) -> tuple[np.ndarray, list[str]]:
         """Class numbers and names, from the labels of the training images and then of each held-out part."""
         column = np.concatenate(_one_kind(labels, self.path))
-        codes, names = _encode_class(column, np.ones(len(column), bool), f"the labels in {self.path}")
+        codes, names = encode_class(column, np.ones(len(column), bool), f"the labels in {self.path}")
         count = len(labels[0])
         trained, held_out = set(codes[:count]), set(codes[count:]) - {-1}
         if held_out and not held_out & trained:
@@ -91,14 +97,16 @@ class _Npz:
 
     def strings(self, name: str) -> list[str]:
         key = self.find(name)
-        return _decode_bytes(npz_array(self.file, key, self.path)).astype(str).ravel().tolist() if key else []
+        return decode_bytes(npz_array(self.file, key, self.path)).astype(str).ravel().tolist() if key else []
 
     def remark_on_unused(self) -> None:
         if unused := [key for key in self.file.files if key not in self.used]:
-            notice(f"Leaving out these arrays of {self.path}, whose names mean nothing here: {listing(unused)}.")
+            self.notes.add(
+                f"Leaving out these arrays of {self.path}, whose names mean nothing here: {listing(unused)}."
+            )
 
 
-def _image_keys(arrays: _Npz) -> dict[str, str]:
+def _image_keys(arrays: Npz) -> dict[str, str]:
     """The array of images for each of "train", "val" and "test" that has one."""
     train = arrays.find("x_train", "images", "imgs")
     if not train:
@@ -108,7 +116,7 @@ def _image_keys(arrays: _Npz) -> dict[str, str]:
 
 
 def _array_classes(
-    arrays: _Npz, counts: Mapping[str, int], keras: bool
+    arrays: Npz, counts: Mapping[str, int], keras: bool
 ) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
     """The factor "class" over all parts, one after another, and its names. Both are empty if there are no labels."""
     path = arrays.path
@@ -127,11 +135,11 @@ def _array_classes(
     if given and all(name.isdecimal() and int(name) < len(given) for name in names):
         names = [given[int(name)] for name in names]
     elif given and not set(names) <= set(given):
-        notice(f"Leaving out `class_names` of {path}: the labels are not positions in it.")
+        arrays.notes.add(f"Leaving out `class_names` of {path}: the labels are not positions in it.")
 
     held_out, trained = set(codes[counts["train"] :]) - {-1}, set(codes[: counts["train"]])
     if unseen := [names[code] for code in sorted(held_out - trained)]:
-        notice(f"Some held-out images of {path} are of classes that training lacks: {listing(unseen)}.")
+        arrays.notes.add(f"Some held-out images of {path} are of classes that training lacks: {listing(unseen)}.")
     return {"class": codes}, {"class": names}
 
 
@@ -151,7 +159,7 @@ def _one_kind(labels: Sequence[np.ndarray], path: Path) -> Sequence[np.ndarray]:
         ) from None
 
 
-def _array_factors(arrays: _Npz, counts: Mapping[str, int], taken: Sequence[str]) -> dict[str, np.ndarray]:
+def _array_factors(arrays: Npz, counts: Mapping[str, int], taken: Sequence[str]) -> dict[str, np.ndarray]:
     key = arrays.find("factors", "attributes", "latents_classes")
     if not key:
         return {}
@@ -167,7 +175,7 @@ def _array_factors(arrays: _Npz, counts: Mapping[str, int], taken: Sequence[str]
     return dict(zip(names, matrix.T, strict=True))
 
 
-def _array_split(arrays: _Npz, counts: Mapping[str, int]) -> np.ndarray | None:
+def _array_split(arrays: Npz, counts: Mapping[str, int]) -> np.ndarray | None:
     """The name of each image's split, if the file says."""
     key = arrays.find("split")
     if not key:
@@ -181,3 +189,128 @@ def _array_split(arrays: _Npz, counts: Mapping[str, int]) -> np.ndarray | None:
         f"`{key}` in {arrays.path} is ambiguous. Use 'train', 'val' and 'test', or all of 0, 1 and 2, "
         "with one array of images."
     )
+
+
+# ---- Reading its arrays ----------------------------------------------------------------------------------------------
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[Any]:
+    with reading(path), open(path, "rb") as raw:
+        try:
+            with np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
+                yield file
+        except (OSError, RuntimeError, SyntaxError, tokenize.TokenError) as error:
+            if getattr(error, "errno", None) not in (None, errno.EINVAL):  # such as a full disk under the cache
+                raise
+            raise ValueError(error) from error  # a damaged directory or header fails in any of these ways
+
+
+def npz_array(file: Any, key: str, path: Path) -> np.ndarray:
+    with _open_member(file, key, path):
+        return file[key]
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+
+
+@contextmanager
+def _open_member(file: Any, key: str, path: Path) -> Iterator[tuple[IO[bytes], _Header]]:
+    """An array's stream, just past its header. One that the file is too small to hold is refused unread."""
+    info = file.zip.getinfo(f"{key}.npy")
+    with file.zip.open(info) as stream:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        header = _Header(*(np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream))
+        if header.dtype.hasobject:
+            raise UserError(f"`{key}` in {path} holds pickled objects. Save it as numbers or strings.")
+        declared = math.prod(header.shape) * max(1, header.dtype.itemsize)
+        most = min(info.file_size, 1040 * os.path.getsize(path))  # deflate packs no tighter
+        if declared > most or min(header.shape, default=0) < 0:
+            raise UserError(f"{path} is damaged: `{key}` declares the shape {header.shape}, which it cannot hold.")
+        yield stream, header
+
+
+def npz_images(
+    path: Path, key: str, notes: Notes, in_memory: int = 64 << 20, any_fourth_band: bool = False
+) -> np.ndarray:
+    """An image array as N×H×W×C uint8. It is read in blocks, so a large one is never whole in memory."""
+    what = f"`{key}` in {path}"
+    with open_npz(path) as file, _open_member(file, key, path) as (_, header):
+        _check_image_array(header, what)
+    large = math.prod(header.shape) > in_memory
+
+    def look() -> dict[str, Any]:
+        return _survey_array(_image_blocks(path, key), what)
+
+    survey = cached_json(content_key([path], key, "survey"), look) if large else look()
+    low, high = survey["low"], survey["high"]
+    if low < -0.001 or high > 255.001 or (header.dtype.kind == "f" and 1.001 < high < 8):
+        raise UserError(f"{what} runs from {low:g} to {high:g}, which is ambiguous. Scale it to 0-1 or 0-255.")
+    white = 1 if high <= 1.001 else 255
+    if not (survey["masked"] or any_fourth_band):
+        raise UserError(f"{what} has a fourth band that is not plainly transparency. Keep the three that you need.")
+    notes.add(f"{what} is {header.dtype} from {low:g} to {high:g}. White is {white}.")
+
+    def blocks() -> Iterator[np.ndarray]:
+        return (_to_uint8(block, white) for block in _image_blocks(path, key))
+
+    return cached_images(content_key([path], key), blocks) if large else np.concatenate(list(blocks()))
+
+
+def _check_image_array(header: _Header, what: str) -> None:
+    shape = header.shape
+    if header.dtype.kind not in "buif":
+        raise UserError(f"{what} holds {header.dtype}. Save it as numbers.")
+    grey = len(shape) == 3 and min(shape[1:]) > 3
+    channels_first = len(shape) == 4 and shape[1] in (1, 3, 4)
+    channels_last = len(shape) == 4 and shape[3] in (1, 3, 4)
+    if channels_first and channels_last:
+        raise UserError(f"{what} has shape {shape}: it is ambiguous whether channels come first or last.")
+    if 0 in shape or not (grey or channels_first or channels_last):
+        raise UserError(f"{what} has shape {shape}. Images must be N×H×W, N×H×W×C or N×C×H×W, with C of 1, 3 or 4.")
+    if max(shape[1:]) > MAX_IMAGE_SIZE:
+        raise UserError(f"{what} has shape {shape}, over the limit of {MAX_IMAGE_SIZE} pixels a side. Shrink it.")
+
+
+def _image_blocks(path: Path, key: str) -> Iterator[np.ndarray]:
+    """The array's values as they are, in blocks of B×H×W×C."""
+    with open_npz(path) as file, _open_member(file, key, path) as (stream, (shape, fortran, dtype)):
+        whole = file[key] if fortran else None  # its images are interleaved on disk
+        image_bytes = math.prod(shape[1:]) * dtype.itemsize
+        step = max(1, (16 << 20) // image_bytes)
+        for start in range(0, shape[0], step):
+            count = min(step, shape[0] - start)
+            if whole is not None:
+                block = whole[start : start + count]
+            else:
+                block = np.frombuffer(stream.read(count * image_bytes), dtype).reshape(count, *shape[1:])
+            if block.ndim == 3:
+                block = block[..., None]
+            yield block if block.shape[3] in (1, 3, 4) else block.transpose(0, 2, 3, 1)
+
+
+def _survey_array(blocks: Iterable[np.ndarray], what: str) -> dict[str, Any]:
+    """The range of the values, and whether a fourth band, if there is one, is a mask."""
+    low, high, masked = math.inf, -math.inf, True
+    for block in blocks:
+        least, most = float(block.min()), float(block.max())
+        if not (math.isfinite(least) and math.isfinite(most)):
+            raise UserError(f"{what} holds NaN or infinite pixels. Remove those images.")
+        low, high = min(low, least), max(high, most)
+        if block.shape[3] == 4:
+            masked &= is_mask(block[..., 3], 1 if high <= 1.001 else 255)
+    return {"low": low, "high": high, "masked": masked}
+
+
+def _to_uint8(block: np.ndarray, white: int) -> np.ndarray:
+    if block.dtype.kind == "f":
+        block = (block.astype(np.float32) * (255 // white)).round().clip(0, 255)
+    else:
+        block = block.astype(np.uint8) * (255 // white)
+    if block.shape[3] == 4:  # lay it over white
+        colour, opacity = block[..., :3], block[..., 3:] / 255
+        block = (255 - (255.0 - colour) * opacity).round()
+    return block.astype(np.uint8)

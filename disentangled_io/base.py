@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from tqdm import tqdm
 
 Args = argparse.Namespace
-Argv = Sequence[str] | None
+Argv = Sequence[str] | Mapping[str, Any] | None  # a command's words, `fit`'s keywords, or None for sys.argv
 T = TypeVar("T")
 FORMAT = 3  # of checkpoint.pt and the files beside it
 
@@ -32,6 +32,12 @@ def fill_defaults(args: Args, **defaults: Any) -> None:
 def with_flags(args: Args, **changes: Any) -> Args:
     """A copy of `args`, with these changes."""
     return Args(**vars(args) | changes)
+
+
+def flag_name(setting: str) -> str:
+    """The flag that sets an attribute of `args`."""
+    name = {"init_from": "init", "label_table": "labels", "own_augment": "augment"}.get(setting, setting)
+    return "--" + name.replace("_", "-")
 
 
 def optional(module: str) -> Any:
@@ -67,26 +73,31 @@ def on_main(function: Callable[[], T]) -> T:
     return box[0]
 
 
-_READ: dict[str, Any] = {"datasets": {}, "notices": []}  # what this run made of its input; config.json keeps it
-
-
 def say(text: str) -> None:
     if rank() == 0:
         tqdm.write(text)
         sys.stdout.flush()
 
 
-def notice(text: str) -> None:
-    """Say what was assumed or left out, and keep it for config.json."""
-    if text not in _READ["notices"]:
-        say(text)
-        _READ["notices"].append(text)
+@dataclass
+class Notes:
+    """What a run or an evaluation made of its input. config.json keeps it under "read"."""
+
+    datasets: dict[str, Any] = field(default_factory=dict)  # each one's splits, classes and pixels
+    notices: list[str] = field(default_factory=list)
+    quiet: bool = False  # for a reading that another one repeats
+
+    def add(self, notice: str) -> None:
+        """Say, once, what was assumed or left out."""
+        if notice not in self.notices:
+            self.notices.append(notice)
+            if not self.quiet:
+                say(notice)
 
 
 def bar(items: Iterable[Any] | None, label: str, **options: Any) -> Any:
     """A progress bar, on rank 0 and only in a terminal."""
-    hidden = rank() > 0 or not sys.stderr.isatty()
-    return tqdm(items, desc=label, disable=hidden, dynamic_ncols=True, **{"leave": False, **options})
+    return tqdm(items, desc=label, disable=True if rank() else None, dynamic_ncols=True, leave=False, **options)
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:

@@ -1,145 +1,119 @@
-"""Reading weights without running code, and what a checkpoint says of its encoder."""
+"""From what --checkpoint, --init or --resume names to a `Checkpoint`."""
 
 from __future__ import annotations
 
-import argparse
-import pickle
-import re
-import warnings
-import zipfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from disentangled_io.base import FORMAT, UserError, listing, optional
+from disentangled_io.base import Args, Notes, UserError, say
+from disentangled_io.files import reading, script_of
+from disentangled_io.foreign import foreign_resnet, read_published
+from disentangled_io.older import kept_settings, upgrade
+from disentangled_io.outputs import run_folder
+from disentangled_io.weights import EncoderSpec, checkpoint_path, load_strictly, read_weights, with_overrides
 
-RESNET_BLOCKS = {
-    "resnet18": (2, 2, 2, 2),
-    "resnet34": (3, 4, 6, 3),
-    "resnet50": (3, 4, 6, 3),
-    "resnet101": (3, 4, 23, 3),
-    "resnet152": (3, 8, 36, 3),
-}
-IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-CIFAR_COLOURS = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
-COLOURS = {  # (mean, deviation)
-    "imagenet": IMAGENET_COLOURS,
-    "cifar": CIFAR_COLOURS,  # as the IP-IRM authors have them
-    "cifar10": ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),  # as solo-learn has them
-    "cifar100": ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
-    "none": ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0)),
-}
+Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass
-class EncoderSpec:
-    """All that is needed to build an encoder again. Checkpoints store it."""
+class Checkpoint:
+    """An encoder from any source, and for one of our runs all else that it stored, in today's format."""
 
-    arch: str
-    image_size: int  # the side to evaluate at
-    dim: int = 10  # width of the features, where the architecture leaves it open
-    extra: int = 0  # further outputs that are no features, such as log-variances
-    width: int = 64  # channels of the first layer of `discont` and `mix`
-    small_stem: bool = False  # ResNets: a 3×3 first convolution with stride 1, and no max-pool
-    mean: Sequence[float] = (0.0, 0.0, 0.0)
-    std: Sequence[float] = (1.0, 1.0, 1.0)
-    stem_padding: int = 1  # of that 3×3 convolution
-    config: dict[str, Any] | None = None  # a `vit`'s, as transformers has it; a `custom` one's "arch" flag
-    framing: dict[str, Any] | None = None  # how a `vit` wants photos resized and cropped
-    white: dict[str, float] | None = None  # the white point of the 16-bit ("I") and float ("F") files it was trained on
+    source: str
+    spec: EncoderSpec
+    weights: dict[str, Tensor]  # of the bare network
+    saved: dict[str, Any] = field(default_factory=dict)  # our checkpoint.pt; empty for another project's encoder
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.saved.get("settings", {})
 
-def _override(spec: EncoderSpec, colours: str | None, stem_padding: int | None) -> EncoderSpec:
-    if colours is not None:
-        spec.mean, spec.std = COLOURS[colours]
-    if stem_padding is not None:
-        if not (spec.arch in RESNET_BLOCKS and spec.small_stem):
-            raise UserError(f"--stem-padding is for a ResNet with a 3×3 stem, and this {spec.arch} has none.")
-        spec.stem_padding = stem_padding
-    return spec
+    @property
+    def args(self) -> Args:
+        return Args(**self.settings)
 
+    @property
+    def record(self) -> list[dict[str, Any]]:
+        """The images that it was trained on. seen.py describes it."""
+        return self.saved.get("images", [])
 
-class _Unread:
-    """Stands in for a NumPy value or a path that lies beside the weights. Nothing of it is built or run."""
+    @property
+    def stopped(self) -> str:
+        """How far an unfinished run got. It is empty for a finished one."""
+        done, planned = self.saved.get("epoch", 0), self.settings.get("epochs", 0)
+        return f"stopped after epoch {done} of {planned}" if done < planned else ""
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
+    def fill(self, model: Model) -> Model:
+        """Give `model` the weights of the run's whole model."""
+        encoder = {f"encoder.net.{key}": value for key, value in self.weights.items()}
+        load_strictly(model, self.saved["model"] | encoder, self.source)
+        return model
 
 
-_HARMLESS: list[Any] = [
-    argparse.Namespace,  # DINO and others store their flags so
-    *((_Unread, f"numpy.{name}") for name in ("dtype", "ndarray")),
-    *(
-        (_Unread, f"numpy.{core}.multiarray.{name}")
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
-    *((_Unread, f"{home}.{name}Path") for home in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
-    *((_Unread, f"{home}.Pure{name}Path") for home in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
-]
+@torch.random.fork_rng(devices=[])  # reading a transformer draws random numbers
+def read_checkpoint(
+    source: Path | str, notes: Notes, colours: str | None = None, padding: int | None = None
+) -> Checkpoint:
+    """A run folder, a file of weights or hf:OWNER/NAME. `colours` and `padding` override what it says or implies."""
+    source, path = str(source), checkpoint_path(source)
+    published = not path.exists() and Path(source, "config.json").expanduser().is_file() and not script_of(path.parent)
+    if source.startswith("hf:") or published:
+        with reading(source):
+            spec, weights = read_published(source, notes)
+    elif "format" in (saved := read_weights(path)):  # ours: nothing to guess
+        with reading(path):
+            saved = upgrade(saved)
+            spec = with_overrides(EncoderSpec(**saved["encoder_spec"]), colours, padding)
+            return Checkpoint(source, spec, saved.pop("encoder"), saved)
+    else:
+        spec, weights = foreign_resnet(saved, source, notes)
+
+    spec = with_overrides(spec, colours, padding)
+    stem = f", with a 3×3 stem of padding {spec.stem_padding} and no max-pool" if spec.small_stem else ""
+    notes.add(
+        f"{source} is taken as a {spec.arch}{stem}, for {spec.image_size} px images normalised by mean "
+        f"{tuple(spec.mean)} and deviation {tuple(spec.std)}. --image-size, --colours and --stem-padding override that."
+    )
+    return Checkpoint(source, spec, weights)
 
 
-def checkpoint_path(source: Path | str) -> Path:
-    path = Path(source).expanduser()
-    return path / "checkpoint.pt" if path.is_dir() else path
+def read_run(folder: Path | str, script: str) -> Checkpoint:
+    """The checkpoint of a run of `script`."""
+    run = read_checkpoint(folder, Notes(quiet=True))
+    if not (run.settings and "model" in run.saved):
+        raise UserError(f"{folder} is no checkpoint of a training run of {script}.py.")
+    if run.settings["script"] != script:
+        raise UserError(f"{folder} is a run of {run.settings['script']}.py, not of {script}.py. Use that script.")
+    return run
 
 
-def read_weights(path: Path) -> dict[str, Any]:
-    """A checkpoint or safetensors file. No code in it can run."""
-    if not path.is_file():
-        raise UserError(f"there is no checkpoint at {path}.")
-    try:
-        saved = optional("safetensors.torch").load_file(path) if path.suffix.lower() == ".safetensors" else _load(path)
-    except (UserError, PermissionError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UserError(f"{path} holds a pickled {found[1]}, which is unsafe. Save the state dict alone.") from None
-        raise UserError(f"{path} is damaged or is no checkpoint ({type(error).__name__}). Restore a copy.") from None
-    if not isinstance(saved, dict):
-        raise UserError(f"{path} holds a {type(saved).__name__}, not a checkpoint or state dict.")
-    if "format" in saved and not (isinstance(saved["format"], int) and 1 <= saved["format"] <= FORMAT):
-        raise UserError(f"{path} has format {saved['format']}; this version reads {FORMAT}. Update to a newer one.")
-    return saved
+def resumed_run(args: Args) -> Checkpoint | None:
+    """The run that a trainer's --resume goes on with, if there is one. Only rank 0 needs to see its folder."""
+    if not vars(args).get("resume"):
+        return None
+    folder = run_folder(args)
+    return read_run(folder, args.script) if (folder / "checkpoint.pt").exists() else None
 
 
-def _read_ours(source: Path | str) -> dict[str, Any]:
-    """The checkpoint that `source` names, if one of our trainers wrote it. Otherwise it is empty."""
-    path = checkpoint_path(source)
-    saved = read_weights(path) if path.is_file() else {}
-    return saved if "format" in saved and "settings" in saved else {}
+def initial_checkpoint(args: Args, notes: Notes) -> Checkpoint:
+    """What --init holds. A resumed run takes its own checkpoint in its place, since the file may have gone."""
+    colours, padding = vars(args).get("colours"), vars(args).get("stem_padding")
+    return resumed_run(args) or read_checkpoint(args.init_from, notes, colours, padding)
 
 
-def _load(path: Path) -> Any:
-    with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    if isinstance(saved, dict) and "format" in saved and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
-            if archive.testzip():
-                raise ValueError("a checksum fails")
-    return saved
-
-
-def load_strictly(module: nn.Module, state: Mapping[str, Tensor], source: Path | str) -> None:
-    wanted = module.state_dict()
-    shared = [key for key in state if key in wanted]
-    problems = {
-        "lacks": [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")],
-        "has the unknown": [key for key in state if key not in wanted],
-        "has the wrong shape for": [key for key in shared if getattr(state[key], "shape", None) != wanted[key].shape],
-    }
-    for problem, keys in problems.items():
-        if keys:
-            raise UserError(f"{source} {problem} weights {listing(keys, 5)}.")
-    module.load_state_dict({**wanted, **state})
-
-
-def _whole_model(saved: Mapping[str, Any]) -> dict[str, Tensor]:
-    return saved["model"] | {f"encoder.net.{key}": value for key, value in saved["encoder"].items()}
+def inherited_defaults(args: Args) -> dict[str, Any]:
+    """The defaults that a trainer takes from its --init, and from the run that it resumes."""
+    resumed, defaults = resumed_run(args), {}
+    if args.init_from:
+        start = resumed or initial_checkpoint(args, Notes(quiet=True))
+        size = start.settings["image_size"] if resumed else start.spec.image_size
+        brought = {"image_size": size, "arch": start.spec.arch}
+        defaults = {name: value for name, value in brought.items() if name in args and getattr(args, name) is None}
+    if resumed and (kept := kept_settings(resumed.settings)):
+        say(f"This run began in format {kept['data_format']}, and keeps the settings that it was trained with.")
+        defaults |= {name: value for name, value in kept.items() if name in args}
+    return defaults

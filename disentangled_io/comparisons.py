@@ -3,31 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from disentangled_io.base import Args, listing
-from disentangled_io.checkpoints import _read_ours, checkpoint_path
-from disentangled_io.older import update_args
+from disentangled_io.base import listing, say, table
+from disentangled_io.checkpoints import Checkpoint
+from disentangled_io.files import write_json, write_text
 from disentangled_io.outputs import FREE_SETTINGS
-
-
-class Training(NamedTuple):
-    settings: dict[str, Any]  # the flags that one of our checkpoints was trained with; empty for any other
-    stopped: str  # how far an unfinished run got; empty for a finished one
-
-
-def read_training(source: str) -> Training:
-    saved = _read_ours(source)
-    if not saved:
-        return Training({}, "")
-    settings = Args(**saved["settings"])
-    update_args(settings)
-    done, planned = saved["epoch"], settings.epochs
-    return Training(vars(settings), f"stopped after epoch {done} of {planned}" if done < planned else "")
+from disentangled_io.weights import checkpoint_path
 
 
 def distinct_sources(sources: Sequence[str]) -> list[str]:
@@ -38,11 +24,12 @@ def distinct_sources(sources: Sequence[str]) -> list[str]:
     return list(first.values())
 
 
-def method_names(sources: Sequence[str], trainings: Sequence[Training]) -> list[str]:
-    """A name per source: its script, and the flags in which it differs from others of that script.
+def method_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """A name per checkpoint: its script, and the flags in which it differs from others of that script.
 
     Finished runs that differ only in seed, or in where they ran, share one.
     """
+    sources, all_settings = [each.source for each in checkpoints], [each.settings for each in checkpoints]
     ignored = (FREE_SETTINGS - {"epochs", "dataset", "label_table"}) | {"seed", "data_format"}
     # Other flags follow from these, and count only among runs that share them. Their usual values go without saying.
     choices = {"model": None, "loss": "simclr", "partition": "learned"}
@@ -56,15 +43,16 @@ def method_names(sources: Sequence[str], trainings: Sequence[Training]) -> list[
         if flag in choices and own[flag] != choices[flag]:
             return True
         alike = ("script",) if flag in choices else ("script", *choices)
-        peers = [other for other, _ in trainings if all(other.get(key) == own.get(key) for key in alike)]
+        peers = [other for other in all_settings if all(other.get(key) == own.get(key) for key in alike)]
         return any(value(peer, flag) != value(own, flag) for peer in peers)
 
     def shown(own: dict[str, Any], flag: str) -> Any:
         """As the first run with this value spells it."""
-        return next(other[flag] for other, _ in trainings if flag in other and value(other, flag) == value(own, flag))
+        return next(other[flag] for other in all_settings if flag in other and value(other, flag) == value(own, flag))
 
     names = []
-    for source, (own, stopped) in zip(sources, trainings, strict=True):
+    for checkpoint in checkpoints:
+        source, own, stopped = checkpoint.source, checkpoint.settings, checkpoint.stopped
         flags = [flag for flag in own if flag not in ignored and differs(own, flag)]
         name = " ".join([own["script"], *(f"{flag}={shown(own, flag)}" for flag in flags)]) if own else source
         names.append(f"{name} ({stopped})" if stopped else name)
@@ -73,13 +61,68 @@ def method_names(sources: Sequence[str], trainings: Sequence[Training]) -> list[
     return [listing(folders[name], 2) if name.count("=") > 3 else name for name in names]
 
 
-def mean_and_deviation(values: Sequence[float | None]) -> tuple[float | None, float | None]:
-    """Over the runs that have a value. A deviation needs two of them."""
-    known = [value for value in values if value is not None]
-    return float(np.mean(known)) if known else None, float(np.std(known, ddof=1)) if len(known) > 1 else None
+def by_method(runs: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    methods: dict[str, list[dict[str, Any]]] = {}
+    for run in runs:
+        methods.setdefault(run["method"], []).append(run)
+    return methods
+
+
+def over_seeds(runs: Sequence[Mapping[str, Any]], *scores: str) -> dict[str, Any]:
+    """Each score's mean over the runs that have it, and as NAME_std its deviation, which needs two of them."""
+    row: dict[str, Any] = {}
+    for name in scores:
+        known = [run[name] for run in runs if run[name] is not None]
+        row[name] = float(np.mean(known)) if known else None
+        row[f"{name}_std"] = float(np.std(known, ddof=1)) if len(known) > 1 else None
+    return row
 
 
 def plus_minus(mean: float | None, deviation: float | None) -> str:
     if mean is None:
         return "undefined"
     return f"{mean:.3f}" if deviation is None else f"{mean:.3f} ± {deviation:.3f}"
+
+
+# ---- eval_transfer.py's tables ---------------------------------------------------------------------------------------
+
+
+def report_transfer(out: Path, runs: Sequence[dict[str, Any]], protocol: str, column: str) -> None:
+    """Write results.json and table.txt. Each run has a "source", a "method", and the results of its "datasets"."""
+    for run in runs:
+        results = list(run["datasets"].values())
+        run |= results[0] if len(results) == 1 else {}
+        run["accuracy"] = float(np.mean([result["accuracy"] for result in results]))
+    if len(runs) == 1:
+        summary, text = runs[0], _table_of_one(runs[0], protocol, column)
+    else:
+        methods = {method: _transfer_over_seeds(own) for method, own in by_method(runs).items()}
+        summary, text = {"methods": methods, "runs": runs}, _table_of_methods(methods, protocol)
+    write_json(out / "results.json", summary)
+    write_text(out / "table.txt", text + "\n")
+    say(f"\n{text}\n\nResults are in {out}")
+
+
+def _transfer_over_seeds(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A method's mean and deviation: of its runs' averages, and on each data set."""
+    datasets = {name: over_seeds([run["datasets"][name] for run in runs], "accuracy") for name in runs[0]["datasets"]}
+    return {"runs": len(runs), **over_seeds(runs, "accuracy"), "datasets": datasets}
+
+
+def _table_of_one(run: dict[str, Any], protocol: str, column: str) -> str:
+    rows: list[list[Any]] = [[column, "metric", protocol, ""]]
+    for name, result in run["datasets"].items():
+        interval = f"± {result['ci95']:.4f}" if result.get("ci95") else ""
+        rows.append([name, result["metric"], result["accuracy"], interval])
+    if len(run["datasets"]) > 1:
+        rows.append(["average", "", run["accuracy"], ""])
+    return table(rows)
+
+
+def _table_of_methods(methods: dict[str, dict[str, Any]], protocol: str) -> str:
+    names = list(next(iter(methods.values()))["datasets"])
+    rows = [[protocol, "runs", *names, "average"]]
+    for method, row in methods.items():
+        scores = [*row["datasets"].values(), row]
+        rows.append([method, row["runs"], *(plus_minus(s["accuracy"], s["accuracy_std"]) for s in scores)])
+    return table(rows if len(names) > 1 else [row[:-1] for row in rows])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import gzip
 import itertools
+import os
 import pickletools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +17,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from disentangled_io.arrays import _read_arrays
-from disentangled_io.base import Args, UserError, bar, notice
+from disentangled_io.arrays import read_arrays
+from disentangled_io.base import UserError, bar
 from disentangled_io.downloads import locate, unpack
-from disentangled_io.files import _content_key, cached_images, reading
-from disentangled_io.folders import _Classes, class_folders, load_classes, load_folder
+from disentangled_io.files import cached_images, content_key, reading
+from disentangled_io.folders import Classes, class_folders, load_classes, load_folder
 from disentangled_io.labels import encode_factors
+from disentangled_io.reader import Reader
 from disentangled_io.splits import Data, Split, hold_out
 
 MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
@@ -57,10 +60,10 @@ n07831146 n07836838 n13037406 n13040303
 """.split()
 
 
-def coloured_digits(parts: Sequence[tuple[np.ndarray, np.ndarray]], args: Args) -> Data:
+def coloured_digits(parts: Sequence[tuple[np.ndarray, np.ndarray]], reader: Reader) -> Data:
     """Colour (images, digits) for train, test and val. With probability `bias`, 0-4 are red and 5-9 green."""
-    train_bias = args.colour_bias or 0.5
-    test_bias = train_bias if args.test_colour_bias is None else args.test_colour_bias
+    train_bias = reader.colour_bias or 0.5
+    test_bias = train_bias if reader.test_colour_bias is None else reader.test_colour_bias
     splits = []
     for i, (images, digits) in enumerate(parts):
         follows_rule = np.random.default_rng(i).random(len(digits)) < (test_bias if i else train_bias)
@@ -82,11 +85,11 @@ def _small_digits() -> list[tuple[np.ndarray, np.ndarray]]:
     return [(images[part.rows], part.factors["digit"]) for part in parts]
 
 
-def load_cdigits(args: Args) -> Data:
-    return coloured_digits(_small_digits(), args)
+def load_cdigits(reader: Reader) -> Data:
+    return coloured_digits(_small_digits(), reader)
 
 
-def _load_palette(args: Args) -> Data:
+def _load_palette(reader: Reader) -> Data:
     """White digits on backgrounds that say nothing of the digit, but tell images apart at a glance."""
     palette = np.array(list(itertools.product((0, 80, 160), repeat=3)))  # 27×3
     splits = []
@@ -99,9 +102,11 @@ def _load_palette(args: Args) -> Data:
     return Data(splits[0], splits[1], None, names)
 
 
-def load_cmnist(args: Args) -> Data:
+def load_cmnist(reader: Reader) -> Data:
     def read(name: str) -> np.ndarray:
-        path = locate(args, f"{name}*", ("MNIST/raw", "MNIST", "mnist"), f"{MNIST_URL}{name}.gz", MNIST_MD5[name])
+        path = locate(
+            reader.data_dir, f"{name}*", ("MNIST/raw", "MNIST", "mnist"), f"{MNIST_URL}{name}.gz", MNIST_MD5[name]
+        )
         with reading(path):
             raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
             dimensions = raw[3]
@@ -111,7 +116,7 @@ def load_cmnist(args: Args) -> Data:
     images, digits, test_images, test_digits = map(read, MNIST_MD5)
     cut = len(images) * 5 // 6  # 50,000 for training; the other 10,000 are the validation set
     train, val = (images[:cut], digits[:cut]), (images[cut:], digits[cut:])
-    return coloured_digits([train, (test_images, test_digits), val], args)
+    return coloured_digits([train, (test_images, test_digits), val], reader)
 
 
 def scan_cifar(path: Path) -> dict[str, list[Any]]:
@@ -131,16 +136,16 @@ def scan_cifar(path: Path) -> dict[str, list[Any]]:
     return found
 
 
-def load_cifar(name: str, args: Args) -> Data:
-    folder = Path(args.data_dir).expanduser() / name
+def load_cifar(name: str, reader: Reader) -> Data:
+    folder = Path(reader.data_dir).expanduser() / name
     if (folder / "train").is_dir():
-        notice(f"Reading {name} from the image folder {folder}")
-        return load_folder(folder, args)
+        reader.notes.add(f"Reading {name} from the image folder {folder}")
+        return load_folder(folder, reader)
     if name == "cifar10":
-        meta = locate(args, "batches.meta", ("cifar-10-batches-py",), *SOURCES[name])
+        meta = locate(reader.data_dir, "batches.meta", ("cifar-10-batches-py",), *SOURCES[name])
         train, test, prefix = [f"data_batch_{i}" for i in range(1, 6)], ["test_batch"], ""
     else:
-        meta = locate(args, "meta", ("cifar-100-python",), *SOURCES[name])
+        meta = locate(reader.data_dir, "meta", ("cifar-100-python",), *SOURCES[name])
         train, test, prefix = ["train"], ["test"], "fine_"
 
     def read(files: Sequence[str]) -> Split:
@@ -159,8 +164,10 @@ def load_cifar(name: str, args: Args) -> Data:
     return Data(read(train), read(test), None, {"class": names})
 
 
-def load_stl10(args: Args) -> Data:
-    folder = locate(args, "train_X.bin", ("stl10_binary", "stl10/stl10_binary", "stl10"), *SOURCES["stl10"]).parent
+def load_stl10(reader: Reader) -> Data:
+    folder = locate(
+        reader.data_dir, "train_X.bin", ("stl10_binary", "stl10/stl10_binary", "stl10"), *SOURCES["stl10"]
+    ).parent
 
     def load(*parts: str) -> Split:
         paths = [folder / f"{part}_X.bin" for part in parts]
@@ -176,25 +183,27 @@ def load_stl10(args: Args) -> Data:
                 for start in range(0, len(images), 512):
                     yield images[start : start + 512]
 
-        store = cached_images(_content_key(paths), blocks)
+        store = cached_images(content_key(paths), blocks)
         return Split.of(store, {"class": np.pad(known, (0, len(store) - len(known)), constant_values=-1)})
 
     names = "airplane bird car cat deer dog horse monkey ship truck".split()
     return Data(load("train", "unlabeled"), load("test"), None, {"class": names})
 
 
-def load_dsprites(args: Args) -> Data:
+def load_dsprites(reader: Reader) -> Data:
     url, md5 = SOURCES["dsprites"]
-    data = _read_arrays(locate(args, url.rsplit("/", 1)[-1], ("dsprites", "dsprites-dataset"), url, md5))
+    data = read_arrays(
+        locate(reader.data_dir, url.rsplit("/", 1)[-1], ("dsprites", "dsprites-dataset"), url, md5), reader.notes
+    )
     data.train.factors.pop("colour", None)  # always white
     return data
 
 
-def load_shapes3d(args: Args, count: int | None = 100_000) -> Data:
+def load_shapes3d(reader: Reader, count: int | None = 100_000) -> Data:
     """`count` images drawn at random, as in the IP-IRM paper, or with None all 480,000, as in DisCont's."""
     import h5py
 
-    path = locate(args, "3dshapes.h5", ("shapes3d", "3dshapes"), *SOURCES["shapes3d"])
+    path = locate(reader.data_dir, "3dshapes.h5", ("shapes3d", "3dshapes"), *SOURCES["shapes3d"])
     with reading(path), h5py.File(path) as file:
         images = file["images"]
         rows = np.sort(np.random.default_rng(0).permutation(len(images))[:count])
@@ -209,14 +218,16 @@ def load_shapes3d(args: Args, count: int | None = 100_000) -> Data:
                 yield images[start : start + step][wanted - start]
 
         factors, values = encode_factors(dict(zip(names, levels, strict=True)))
-        whole = Split.of(cached_images(_content_key([path], len(rows)), blocks), factors)
+        whole = Split.of(cached_images(content_key([path], len(rows)), blocks), factors)
     return Data(*hold_out(whole, share=0.1), None, values)
 
 
-def load_cars3d(args: Args) -> Data:
+def load_cars3d(reader: Reader) -> Data:
     from scipy.io import loadmat
 
-    first = locate(args, "car_*_mesh.mat", ("cars3d", "cars3d/raw", "cars", "data/cars"), *SOURCES["analogy"])
+    first = locate(
+        reader.data_dir, "car_*_mesh.mat", ("cars3d", "cars3d/raw", "cars", "data/cars"), *SOURCES["analogy"]
+    )
     paths = sorted(first.parent.glob("car_*_mesh.mat"))
     if (names := first.with_name("list.txt")).exists():
         paths = [path for path in paths if path.stem in names.read_text().split()]
@@ -230,15 +241,17 @@ def load_cars3d(args: Args) -> Data:
     car, elevation, azimuth = np.indices((len(paths), 4, 24)).reshape(3, -1)
     factors, values = encode_factors({"elevation": elevation, "azimuth": azimuth, "object": car})
     if len(paths) != 183:
-        notice(f"{first.parent} holds {len(paths)} cars; the whole of Cars3D has 183.")
-    return Data(Split.of(cached_images(_content_key(paths), blocks), factors), values=values)
+        reader.notes.add(f"{first.parent} holds {len(paths)} cars; the whole of Cars3D has 183.")
+    return Data(Split.of(cached_images(content_key(paths), blocks), factors), values=values)
 
 
-def load_sprites(args: Args) -> Data:
+def load_sprites(reader: Reader) -> Data:
     import h5py
     from scipy.io import loadmat
 
-    index = locate(args, "sprites_splits.mat", ("sprites", "sprites/raw", "data/sprites"), *SOURCES["analogy"])
+    index = locate(
+        reader.data_dir, "sprites_splits.mat", ("sprites", "sprites/raw", "data/sprites"), *SOURCES["analogy"]
+    )
     paths = {int(p.stem[8:]): p for p in sorted(index.parent.glob("sprites_*.mat")) if p.stem[8:].isdigit()}
     if len(paths) < 2:
         raise UserError(f"{index.parent} must hold sprites_0.mat, sprites_1.mat and so on, beside {index.name}.")
@@ -257,20 +270,20 @@ def load_sprites(args: Args) -> Data:
     *columns, characters = np.array(rows, np.int64).T
     names = ("sex", "body", "armour", "hair", "arms", "greaves", "weapon", "animation")
     factors, values = encode_factors(dict(zip(names, columns, strict=True)))
-    whole = Split.of(cached_images(_content_key(paths.values()), blocks), factors)
+    whole = Split.of(cached_images(content_key(paths.values()), blocks), factors)
     with reading(index):  # it counts characters from 1, and the file names from 0
         test, val = (np.isin(characters + 1, loadmat(index)[key]) for key in ("testidx", "validx"))
     if len(paths) != 672:
-        notice(f"{index.parent} holds {len(paths)} characters; the whole of Sprites has 672.")
+        reader.notes.add(f"{index.parent} holds {len(paths)} characters; the whole of Sprites has 672.")
     if not (test | val).any():
         test = characters == characters.max()
     return Data(whole.take(~test & ~val), whole.take(test), whole.take(val), values)
 
 
-def load_imagenet(name: str, args: Args) -> Data:
-    root, places = Path(args.data_dir).expanduser(), list(dict.fromkeys(("imagenet", name)))
+def load_imagenet(name: str, reader: Reader) -> Data:
+    root, places = Path(reader.data_dir).expanduser(), list(dict.fromkeys(("imagenet", name)))
 
-    def find(published: str) -> _Classes:
+    def find(published: str) -> Classes:
         for place in reversed(places):
             if (root / place / published).is_dir():
                 return class_folders(root / place / published)
@@ -280,25 +293,25 @@ def load_imagenet(name: str, args: Args) -> Data:
                 f"ImageNet has no public download. Get {archive} from image-net.org and put it in {root / 'imagenet'}, "
                 f"or put a folder per class in {root / 'imagenet' / published}."
             )
-        return class_folders(unpack(locate(args, archive, places)))
+        return class_folders(unpack(locate(reader.data_dir, archive, places)))
 
     parts = {"train": find("train"), "test": find("val")}
     if list(parts["test"]) == [""]:  # as published, the validation images lie in one folder
-        kit = unpack(locate(args, "ILSVRC2012_devkit_t12.tar.gz", places))
+        kit = unpack(locate(reader.data_dir, "ILSVRC2012_devkit_t12.tar.gz", places))
         parts["test"] = _sort_imagenet_val(parts["test"][""], kit / "ILSVRC2012_devkit_t12" / "data")
     if name == "imagenet100":
         for part, classes in parts.items():
             parts[part] = {wnid: files for wnid, files in classes.items() if wnid in IMAGENET100}
     if not parts["train"]:
         raise UserError(f"{root / 'imagenet'} holds none of the class folders of {name}, such as {IMAGENET100[0]}.")
-    data = load_classes(parts, (args.image_size or 224) * 8 // 7, args)
-    return data if vars(args).get("framing") else replace(data, centre=7 / 8)
+    data = load_classes(parts, (reader.image_size or 224) * 8 // 7, reader)
+    return data if reader.framing else replace(data, centre=7 / 8)
 
 
-def _sort_imagenet_val(paths: Sequence[str], kit: Path) -> _Classes:
+def _sort_imagenet_val(paths: Sequence[str], kit: Path) -> Classes:
     from scipy.io import loadmat
 
-    classes: _Classes = {}
+    classes: Classes = {}
     with reading(kit):
         synsets = loadmat(kit / "meta.mat", squeeze_me=True)["synsets"]  # each starts with its label and WordNet id
         wnids = {int(row[0]): str(row[1]) for row in synsets}
@@ -309,7 +322,7 @@ def _sort_imagenet_val(paths: Sequence[str], kit: Path) -> _Classes:
     return classes
 
 
-DATASETS: dict[str, Callable[[Args], Data]] = {
+DATASETS: dict[str, Callable[[Reader], Data]] = {
     "cdigits": load_cdigits,
     "palette": _load_palette,
     "cmnist": load_cmnist,
@@ -324,3 +337,26 @@ DATASETS: dict[str, Callable[[Args], Data]] = {
     "imagenet": functools.partial(load_imagenet, "imagenet"),
     "imagenet100": functools.partial(load_imagenet, "imagenet100"),
 }
+
+
+def default_data_dir() -> str:
+    return os.environ.get("IPIRM_DATA") or "data"
+
+
+def read_dataset(reader: Reader) -> Data:
+    """A named data set, a folder or a .npz, with the splits that it comes with."""
+    name, path = reader.dataset.lower(), Path(reader.dataset).expanduser()
+    if name not in ("cdigits", "cmnist") and (reader.colour_bias, reader.test_colour_bias) != (None, None):
+        raise UserError("--colour-bias and --test-colour-bias apply only to cdigits and cmnist.")
+    if reader.label_table and (name in DATASETS or path.is_file()):
+        raise UserError(f"--labels names image files, so it needs a folder, and {reader.dataset} is not read as one.")
+    if name in DATASETS:
+        return DATASETS[name](reader)
+    if path.is_dir():
+        return replace(load_folder(path, reader), by_name=True)
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return read_arrays(path, reader.notes)
+    if path.exists():
+        raise UserError(f"{path} is neither a folder nor a .npz file. If it is an archive, unpack it first.")
+    guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, DATASETS, 1))
+    raise UserError(f"{reader.dataset!r} is no folder, file or data set.{guess} Data sets: {', '.join(DATASETS)}.")

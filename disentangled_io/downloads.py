@@ -4,52 +4,44 @@ from __future__ import annotations
 
 import errno
 import http.client
+import os
 import shutil
 import tarfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
-from disentangled_io.base import Args, UserError
-from disentangled_io.files import _content_key, _file_checksum, atomic, cache_entry, reading
+from disentangled_io.base import UserError
+from disentangled_io.files import cache_entry, content_key, file_checksum, reading
 
 
 def download(url: str, checksum: str, folder: Path) -> Path:
     """Fetch `url` into `folder`, or into the cache if that is read-only. `checksum` is an MD5 or a SHA-256."""
     name = url.rsplit("/", 1)[-1]
-    with cache_entry(name) as path:
-        for done in (folder / name, path):
-            if done.exists():
-                return done
-        by_hand = f"Download {url} yourself and put it in {folder}, or set --data-dir."
+    with cache_entry(name) as cached:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        writable = os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222
+        path = folder / name if writable and not cached.exists() else cached
+        if path.exists():
+            return path
+        print(f"Downloading {url}", flush=True)  # on whichever rank got here first
         try:
-            _fetch(url, checksum, path)
+            with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:  # no reader meets an unchecked file
+                unchecked = Path(scratch, name)
+                torch.hub.download_url_to_file(url, str(unchecked))
+                if file_checksum(unchecked, "md5" if len(checksum) == 32 else "sha256") != checksum:
+                    raise OSError("it broke off, or has the wrong checksum")
+                unchecked.replace(path)
         except (OSError, http.client.HTTPException) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 raise
+            by_hand = f"Download {url} yourself and put it in {folder}, or set --data-dir."
             raise UserError(f"{name} is not in {folder}, and the download failed ({error}). {by_hand}") from None
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            if folder.stat().st_mode & 0o222:
-                with open(path, "rb") as source, atomic(folder / name) as file:
-                    shutil.copyfileobj(source, file)
-                path.unlink()
-                return folder / name
         return path
-
-
-def _fetch(url: str, checksum: str, path: Path) -> None:
-    print(f"Downloading {url}", flush=True)  # on whichever rank got here first
-    unchecked = path.with_name(f".{path.name}.partial")
-    try:
-        torch.hub.download_url_to_file(url, str(unchecked))
-        if _file_checksum(unchecked, "md5" if len(checksum) == 32 else "sha256") != checksum:
-            raise OSError("it broke off, or has the wrong checksum")
-        unchecked.replace(path)
-    finally:
-        unchecked.unlink(missing_ok=True)
 
 
 def unpack(archive: Path) -> Path:
@@ -63,7 +55,7 @@ def unpack(archive: Path) -> Path:
             elif member.isfile():
                 tar.extract(member, target, filter="data")
 
-    with cache_entry(_content_key([archive])) as folder:
+    with cache_entry(content_key([archive])) as folder:
         if not folder.exists():
             print(f"Unpacking {archive}", flush=True)
             partial = folder.with_suffix(".partial")
@@ -77,9 +69,9 @@ def unpack(archive: Path) -> Path:
         return folder
 
 
-def locate(args: Args, name: str, places: Sequence[str], url: str = "", checksum: str = "") -> Path:
+def locate(data_dir: str, name: str, places: Sequence[str], url: str = "", checksum: str = "") -> Path:
     """Find the file `name` (a glob) in one of `places` under --data-dir, in the archive at `url`, or at `url`."""
-    root = Path(args.data_dir).expanduser()
+    root = Path(data_dir).expanduser()
 
     def search(base: Path, pattern: str) -> Path | None:
         return next((path for place in (*places, "") for path in sorted((base / place).glob(pattern))), None)

@@ -49,13 +49,13 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(itertools.chain([header], rows))
     write_text(path, text.getvalue())
 
 
-def _plain_path(name: str) -> str:
+def plain_path(name: str) -> str:
     """The same relative path, spelled so that no spreadsheet takes it for a formula."""
     return f"./{name}" if name[0] in "=+-@\t\r" else name
 
@@ -66,6 +66,8 @@ def reading(path: Path | str) -> Iterator[None]:
     damage = (OSError, EOFError, ValueError, LookupError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
     try:
         yield
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}.") from None
     except Exception as error:
         if getattr(error, "errno", None) or not (isinstance(error, damage) or type(error).__name__ == "MatReadError"):
             raise
@@ -84,20 +86,20 @@ def fingerprint(paths: Iterable[Path | str], *extra: Any) -> str:
     return digest.hexdigest()[:24]
 
 
-def _checksum64(content: bytes | memoryview) -> int:
+def checksum64(content: bytes | memoryview) -> int:
     """Between a million images and another million, 64 bits make a false match in one run of 18 million."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
 
 
-def _file_checksum(path: Path, algorithm: str = "md5") -> str:
+def file_checksum(path: Path, algorithm: str = "md5") -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
 
 
-def _content_key(paths: Iterable[Path], *extra: Any) -> str:
+def content_key(paths: Iterable[Path], *extra: Any) -> str:
     """A key that stays the same when the files are copied elsewhere, as jobs on a cluster do with published data."""
     paths = list(paths)
-    checksums = _cached_json(fingerprint(paths, "checksums"), lambda: [_file_checksum(path) for path in paths])
+    checksums = cached_json(fingerprint(paths, "checksums"), lambda: [file_checksum(path) for path in paths])
     return fingerprint([], checksums, *extra)
 
 
@@ -115,7 +117,7 @@ def cache_entry(name: str) -> Iterator[Path]:
         yield folder / name
 
 
-def _cached_json(key: str, compute: Callable[[], Any]) -> Any:
+def cached_json(key: str, compute: Callable[[], Any]) -> Any:
     with cache_entry(f"{key}.json") as path:
         if not path.exists():
             write_json(path, compute())
@@ -137,7 +139,7 @@ def cached_images(key: str, blocks: Callable[[], Iterable[np.ndarray]]) -> np.nd
         return np.memmap(path, np.uint8, "r", shape=tuple(shape))
 
 
-def _script_of(folder: Path | str) -> str | None:
+def script_of(folder: Path | str) -> str | None:
     """The script that wrote to `folder`, if one of ours did."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         return json.loads(Path(folder, "config.json").read_bytes())["settings"]["script"]

@@ -11,16 +11,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from disentangled_io.base import UserError, listing, notice, optional
-from disentangled_io.checkpoints import COLOURS, RESNET_BLOCKS, EncoderSpec, _override, read_weights
+from disentangled_io.base import Notes, UserError, listing, optional
 from disentangled_io.files import reading
-from disentangled_io.images import _Framing
+from disentangled_io.images import Framing
+from disentangled_io.weights import COLOURS, RESNET_BLOCKS, EncoderSpec, read_weights, with_overrides
 
 
-def foreign_resnet(saved: Mapping[str, Any], source: str) -> tuple[EncoderSpec, dict[str, Tensor]]:
+def foreign_resnet(saved: Mapping[str, Any], source: str, notes: Notes) -> tuple[EncoderSpec, dict[str, Tensor]]:
     """Find the ResNet in another project's checkpoint, and give its weights torchvision's key names."""
     tensors = dict(_named_tensors(saved))
-    prefix = _choose_resnet(tensors, source)
+    prefix = _choose_resnet(tensors, source, notes)
     state = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
     stages = [int(key[0]) for key in state if re.match(r"\d\.\d+\.conv", key)]
     if stages:  # an nn.Sequential of torchvision's children
@@ -33,7 +33,7 @@ def foreign_resnet(saved: Mapping[str, Any], source: str) -> tuple[EncoderSpec, 
     family = ("resnet50", "resnet101", "resnet152") if bottleneck else ("resnet18", "resnet34")
     arch = min(family, key=lambda name: abs(sum(RESNET_BLOCKS[name]) - blocks))  # loading names any gap
     if "conv1.weight" not in state or state["conv1.weight"].shape[-1:] != (3,):
-        return _override(EncoderSpec(arch, 224), "imagenet", None), state
+        return with_overrides(EncoderSpec(arch, 224), "imagenet", None), state
 
     # A 3×3 stem is for CIFAR. The weights show neither its padding nor the colours, so the layout must tell.
     colours, padding, classifier = "imagenet", 1, tensors.get("state_dict.classifier.weight")
@@ -42,11 +42,9 @@ def foreign_resnet(saved: Mapping[str, Any], source: str) -> tuple[EncoderSpec, 
     elif not stages and (
         prefix == "state_dict.backbone." or (prefix == "state_dict.encoder." and classifier is not None)
     ):
-        colours, padding = (
-            "cifar100" if classifier is not None and len(classifier) == 100 else "cifar10",
-            2,
-        )  # solo-learn's
-    return _override(EncoderSpec(arch, 32, small_stem=True), colours, padding), state
+        has_100_classes = classifier is not None and len(classifier) == 100
+        colours, padding = "cifar100" if has_100_classes else "cifar10", 2  # solo-learn's
+    return with_overrides(EncoderSpec(arch, 32, small_stem=True), colours, padding), state
 
 
 def _named_tensors(saved: Mapping[Any, Any], prefix: str = "", depth: int = 8) -> Iterator[tuple[str, Tensor]]:
@@ -64,7 +62,7 @@ _PREFERRED = (  # in a path of keys, from the strongest claim to be the network 
 )
 
 
-def _choose_resnet(tensors: Mapping[str, Tensor], source: str) -> str:
+def _choose_resnet(tensors: Mapping[str, Tensor], source: str, notes: Notes) -> str:
     """The prefix of the keys of the ResNet to use. A self-supervised checkpoint often holds two."""
     pattern = re.compile(r"(|.*?\.)(layer[1-4]|[3-7])\.\d+\.conv[12]\.weight")
     prefixes = sorted({match[1] for key in tensors if (match := pattern.fullmatch(key))})
@@ -80,15 +78,15 @@ def _choose_resnet(tensors: Mapping[str, Tensor], source: str) -> str:
     if len(best) > 1:
         raise UserError(f"{source} holds several ResNets ({listing(best)}). {advice}")
     if len(prefixes) > 1:
-        notice(f"{source} holds several ResNets ({listing(prefixes)}). Taking {best[0] or 'the outermost'}")
+        notes.add(f"{source} holds several ResNets ({listing(prefixes)}). Taking {best[0] or 'the outermost'}")
     return best[0]
 
 
-def _read_published(source: str) -> tuple[EncoderSpec, dict[str, Tensor]]:
+def read_published(source: str, notes: Notes) -> tuple[EncoderSpec, dict[str, Tensor]]:
     """A ResNet of timm's, or a vision transformer of the transformers library's, from the hub or from a folder."""
     config = json.loads(_fetch_file(source, "config.json").read_bytes())
     kind = config.get("architecture") or config.get("model_type")
-    if kind in _VisionTransformer.KINDS:
+    if kind in VisionTransformer.KINDS:
         _fetch_file(source, "preprocessor_config.json")
         folder = _fetch_weights(source).parent if source.startswith("hf:") else Path(source).expanduser()
         return _read_transformer(folder, source)
@@ -96,17 +94,18 @@ def _read_published(source: str) -> tuple[EncoderSpec, dict[str, Tensor]]:
         library = "timm" if "architecture" in config else "transformers"
         raise UserError(
             f"{source} is a {kind} of {library}. Of timm we open {', '.join(RESNET_BLOCKS)}, such as "
-            f"hf:timm/resnet50.a1_in1k; of transformers, only {', '.join(_VisionTransformer.KINDS)}."
+            f"hf:timm/resnet50.a1_in1k; of transformers, only {', '.join(VisionTransformer.KINDS)}."
         )
 
-    spec, weights = foreign_resnet(read_weights(_fetch_weights(source)), source)
+    spec, weights = foreign_resnet(read_weights(_fetch_weights(source)), source, notes)
     published = config.get("pretrained_cfg", {})
     if published.get("crop_pct", 1) != 1:
-        notice(f"{source} was scored on {published['crop_pct']:g} of a photo's short side. We take the centre square.")
+        notes.add(
+            f"{source} was scored on {published['crop_pct']:g} of a photo's short side. We take the centre square."
+        )
     size = published.get("input_size", [spec.image_size])[-1]
-    return replace(
-        spec, image_size=size, mean=published.get("mean", spec.mean), std=published.get("std", spec.std)
-    ), weights
+    mean, std = published.get("mean", spec.mean), published.get("std", spec.std)
+    return replace(spec, image_size=size, mean=mean, std=std), weights
 
 
 def _fetch_file(source: str, name: str) -> Path:
@@ -133,7 +132,7 @@ def _fetch_weights(source: str) -> Path:
     raise UserError(f"{source} has its weights in several shards. Download it, and give its folder.")
 
 
-class _VisionTransformer(nn.Module):
+class VisionTransformer(nn.Module):
     """A model of the transformers library, built by that library's own code. Its feature is the class token."""
 
     KINDS = ("vit", "deit", "dinov2", "dinov2_with_registers")
@@ -175,5 +174,5 @@ def _read_transformer(folder: Path, source: str) -> tuple[EncoderSpec, dict[str,
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else COLOURS["none"]
     spec = EncoderSpec("vit", size, model.config.hidden_size, mean=tuple(mean), std=tuple(std))
     spec.config = json.loads(model.config.to_json_string())
-    spec.framing = _Framing(not short_side, size / resized, int(processor.resample), resize_first=True)._asdict()
+    spec.framing = Framing(not short_side, size / resized, int(processor.resample), resize_first=True)._asdict()
     return spec, {f"model.{key}": value for key, value in model.state_dict().items() if not key.startswith("pooler.")}

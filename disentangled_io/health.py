@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disentangled_io.base import Args, say, table
-from disentangled_io.outputs import _flag
+from disentangled_io.base import Args, flag_name, say, table, world_size
 from disentangled_io.plots import figure, show_images
 from disentangled_io.splits import Data, Split, to_float
 
-_HEALTH_IMAGES = 1024  # the sample whose features are looked at
+HEALTH_IMAGES = 1024  # the sample whose features are looked at
 _TOPICS = {
     "data": "dataset label_table label factors limit validation colour_bias test_colour_bias image_size eval_size",
     "training": "arch init_from epochs batch_size optimizer lr weight_decay seed device precision",
@@ -31,6 +30,20 @@ _NEED_PARTITIONS = (
     "subset_size group_size"
 )
 _NEED_MODEL = {"capacity": "anneal", "discriminator_lr": "factor"}
+
+
+def opening_text(args: Args, data: Data, epochs_done: int) -> str:
+    lines = [_settings_text(args)]
+    lines.append(
+        f"{len(data.train):,} training and {len(data.test or ()):,} held-out images, on {world_size()} rank(s)."
+    )
+    if data.label is None:
+        lines.append("There are no labelled images to score on, so the kNN and linear probes are skipped.")
+    if args.resume:
+        lines.append(
+            f"Resuming after epoch {epochs_done}." if epochs_done else "No checkpoint yet: starting from epoch 1."
+        )
+    return "\n".join(lines)
 
 
 def _settings_text(args: Args) -> str:
@@ -48,13 +61,21 @@ def _settings_text(args: Args) -> str:
             value = vars(args).get(name)
             if value or (value == 0 and name in ("seed", "lambda1", "lambda2", "partition_start")):
                 shown = " ".join(map(str, value)) if isinstance(value, list) else value
-                words.append(_flag(name) if value is True else f"{_flag(name)} {shown}")
+                words.append(flag_name(name) if value is True else f"{flag_name(name)} {shown}")
         if topic == "views" and vars(args).get("own_augment"):
             words.append("(our crops and jitter are not used)")
         for start in range(0, len(words), 5):
             margin = "" if start else topic
             lines.append(f"  {margin:9}" + "  ".join(words[start : start + 5]))
     return "\n".join(lines)
+
+
+def epoch_line(row: Mapping[str, Any], epochs: int) -> str:
+    line = f"epoch {row['epoch']}/{epochs}"
+    for name, value in row.items():
+        if isinstance(value, float) and name not in ("lr", "seconds", "knn_top5"):
+            line += f"  {name} {value:,.0f}" if value >= 1000 else f"  {name} {value:.4g}"
+    return line.replace("images_per_second", "images/s")
 
 
 def effective_rank(features: Tensor) -> float:
@@ -67,7 +88,7 @@ def effective_rank(features: Tensor) -> float:
     return torch.special.entr(share).sum().exp().item()
 
 
-def _warn_if_constant(features: Tensor) -> None:
+def warn_if_constant(features: Tensor) -> None:
     """It goes by the dimension that varies most, so a VAE that prunes the others passes."""
     variation = features.std(0).max().item()
     if variation < 0.01 * max(features.mean(0).abs().max().item(), 1.0):
@@ -77,7 +98,7 @@ def _warn_if_constant(features: Tensor) -> None:
         )
 
 
-def _nearest(features: Tensor) -> Tensor:
+def nearest(features: Tensor) -> Tensor:
     """For a few rows, which are the same at every call: that row, and then its nearest others by cosine."""
     anchors = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:8]
     unit = F.normalize(features)
@@ -86,7 +107,8 @@ def _nearest(features: Tensor) -> Tensor:
     return cosine.topk(min(7, len(features))).indices
 
 
-def _draw_neighbours(path: Path, sample: Split, panels: Mapping[str, Tensor]) -> None:
+def draw_neighbours(path: Path, train: Split, panels: Mapping[str, Tensor]) -> None:
+    sample = train.sample(HEALTH_IMAGES)
     with figure(path, 4.6 * len(panels), 5.6) as canvas:
         canvas.suptitle("Each row: one training image, then its nearest neighbours")
         for axes, (title, rows) in zip(canvas.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
@@ -95,7 +117,7 @@ def _draw_neighbours(path: Path, sample: Split, panels: Mapping[str, Tensor]) ->
             axes.axvline(images.shape[3], color="red", linewidth=1.5)
 
 
-def _closing_table(results: Mapping[str, Any], data: Data, args: Args) -> str:
+def closing_table(results: Mapping[str, Any], data: Data, args: Args) -> str:
     scores = {name: value for name, value in results.items() if isinstance(value, float)}
     names = sorted(scores, key=lambda name: name not in ("knn_top1", "untrained_knn_top1"))
     images = "validation images" if args.validation else "test images"

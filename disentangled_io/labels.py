@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from disentangled_io.base import UserError, listing, notice
+from disentangled_io.base import Notes, UserError, listing
 from disentangled_io.images import IMAGE_SUFFIXES
 
 _Column = tuple[np.ndarray, list[str] | None]  # a factor, and the names of its values unless it is continuous
 
 
 @dataclass
-class _Labels:
+class Labels:
     """What class folders or a table say of some images. The fields are those of `Split` and `Data`."""
 
     factors: dict[str, np.ndarray]
@@ -36,7 +36,7 @@ def encode_factors(columns: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndar
     """Renumber each discrete column 0, 1, ..., and return the names of its values. Continuous columns stay floats."""
     factors, values = {}, {}
     for name, column in columns.items():
-        column = _decode_bytes(column)
+        column = decode_bytes(column)
         if column.dtype.kind == "f" and not np.isfinite(column).all():
             raise UserError(f"the factor `{name}` holds NaN or infinite values. Remove those rows.")
         if column.dtype.kind == "f" and (column == column.round()).all() and (np.abs(column) < 1e15).all():
@@ -49,7 +49,7 @@ def encode_factors(columns: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndar
     return factors, values
 
 
-def _encode_known(column: np.ndarray, known: np.ndarray) -> _Column:
+def encode_known(column: np.ndarray, known: np.ndarray) -> _Column:
     """`encode_factors` for one column, with −1 or NaN in the rows that are not `known`."""
     factors, values = encode_factors({"class": column[known]})
     factor = np.full(len(column), -1 if values else math.nan)
@@ -57,17 +57,17 @@ def _encode_known(column: np.ndarray, known: np.ndarray) -> _Column:
     return factor, values.get("class")
 
 
-def _encode_class(column: np.ndarray, known: np.ndarray, where: str) -> tuple[np.ndarray, list[str]]:
+def encode_class(column: np.ndarray, known: np.ndarray, where: str) -> tuple[np.ndarray, list[str]]:
     """Class numbers and names."""
     if column.dtype.kind in "if" and _minus_1_is_unlabelled(set(np.unique(column[known]))):
         known = known & (column != -1)
-    codes, names = _encode_known(column, known)
+    codes, names = encode_known(column, known)
     if names is None:
         raise UserError(f"{where} should be classes, but are continuous, which is ambiguous. Make them another factor.")
     return codes, names
 
 
-def _decode_bytes(array: np.ndarray) -> np.ndarray:
+def decode_bytes(array: np.ndarray) -> np.ndarray:
     return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
 
 
@@ -82,16 +82,18 @@ def _minus_1_is_unlabelled(labels: set[Any]) -> bool:
 
 # ---- Text ------------------------------------------------------------------------------------------------------------
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?")
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?")
 _EXACT = "--exact-labels reads labels as they are written"
 
 
-def _read_column(cells: Sequence[str], where: str, is_class: bool, exact: bool, decimal_mark: str = ".") -> _Column:
+def read_column(
+    cells: Sequence[str], where: str, notes: Notes, is_class: bool, exact: bool, decimal_mark: str = "."
+) -> _Column:
     """A column of a table. An empty cell is unknown. `decimal_mark` is the one that its delimiter suggests."""
     filled = [cell for cell in cells if cell]
     spellings = [cell for cell, _ in Counter(filled).most_common()]
     meaning: dict[str, Any] = {cell: cell for cell in spellings}
-    if all(map(_NUMBER.fullmatch, spellings)) and not (exact and is_class):
+    if all(map(NUMBER.fullmatch, spellings)) and not (exact and is_class):
         numbers = _read_numbers(spellings, where, decimal_mark)
         whole = all(number == number.to_integral_value() for number in numbers.values())
         if not whole and _too_varied_for_classes(len(set(numbers.values())), len(filled)):
@@ -101,19 +103,19 @@ def _read_column(cells: Sequence[str], where: str, is_class: bool, exact: bool, 
                 )
             return np.array([float(numbers[cell]) if cell else math.nan for cell in cells]), None
         if not exact:
-            meaning = _without_minus_1(numbers, where) if is_class else numbers
+            meaning = _without_minus_1(numbers, where, notes) if is_class else numbers
     elif not exact:
-        _check_words(filled, where, is_class)
+        _check_words(filled, where, notes, is_class)
         meaning = {cell: cell.casefold() for cell in spellings}
 
     written: dict[Any, list[str]] = defaultdict(list)  # each value's spellings, the commonest first
     for cell, value in meaning.items():
         written[value].append(cell)
     if merged := [" = ".join(same) for same in written.values() if len(same) > 1]:
-        notice(f"These spellings count as one value in {where}: {listing(merged)}. {_EXACT}.")
+        notes.add(f"These spellings count as one value in {where}: {listing(merged)}. {_EXACT}.")
     values = sorted(written)
     names = [_plain_number(value) if isinstance(value, Decimal) else written[value][0] for value in values]
-    _remark_on_slips(names, where)
+    _remark_on_slips(names, where, notes)
     code = {cell: number for number, value in enumerate(values) for cell in written[value]}
     return np.array([code.get(cell, -1) for cell in cells], np.int64), names
 
@@ -132,13 +134,13 @@ def _read_numbers(cells: Sequence[str], where: str, decimal_mark: str) -> dict[s
     return {cell: Decimal(cell.replace(",", ".")) for cell in cells}
 
 
-def _without_minus_1(numbers: dict[str, Decimal], where: str) -> dict[str, Decimal]:
+def _without_minus_1(numbers: dict[str, Decimal], where: str, notes: Notes) -> dict[str, Decimal]:
     """Class labels, less any that mean "unlabelled". One that a spreadsheet has rounded is refused."""
     if rounded := [cell for cell, number in numbers.items() if "E+" in str(number) and abs(number) >= 10**11]:
         raise UserError(f"{rounded[0]} in {where} has been rounded, as spreadsheets do. Save the column as text.")
     if not _minus_1_is_unlabelled(set(numbers.values())):
         return numbers
-    notice(f"-1 means unlabelled in {where}. {_EXACT}.")
+    notes.add(f"-1 means unlabelled in {where}. {_EXACT}.")
     return {cell: number for cell, number in numbers.items() if number != -1}
 
 
@@ -147,21 +149,21 @@ def _plain_number(number: Decimal) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
-def _check_words(cells: Sequence[str], where: str, is_class: bool) -> None:
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+def _check_words(cells: Sequence[str], where: str, notes: Notes, is_class: bool) -> None:
+    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
     words = sorted(set(cells) - set(numbers))
     if len(numbers) > len(cells) / 2 and _too_varied_for_classes(len(set(numbers)), len(cells)):
         raise UserError(f"{where} holds numbers, but also {words[0]!r}. Write it as a number, or leave the cell empty.")
     if is_class and all(word.lower().endswith(IMAGE_SUFFIXES) for word in words):
         raise UserError(f"{where} holds file names. They belong in the first column, with the class next.")
     if blanks := [word for word in words if word.lower() in ("na", "n/a", "#n/a", "nan", "null", "?", "-")]:
-        notice(f"{blanks[0]!r} counts as a value in {where}. If it means unknown, leave those cells empty.")
+        notes.add(f"{blanks[0]!r} counts as a value in {where}. If it means unknown, leave those cells empty.")
 
 
-def _remark_on_slips(names: Sequence[str], where: str) -> None:
+def _remark_on_slips(names: Sequence[str], where: str, notes: Notes) -> None:
     """Signs, and marks before a digit, carry meaning: E+20 is not E-20, nor 1.5 15."""
     idle = re.compile(r"[\s_]|(?<=[^\W\d])-(?=[^\W\d])|[^\w+-](?!\d)")
     letters = [idle.sub("", unicodedata.normalize("NFKC", name)) for name in names]
     uses = Counter(letters)
     if alike := [name for name, own in zip(names, letters, strict=True) if uses[own] > 1]:
-        notice(f"These differ only in marks or spaces, yet are separate values in {where}: {listing(alike)}.")
+        notes.add(f"These differ only in marks or spaces, yet are separate values in {where}: {listing(alike)}.")

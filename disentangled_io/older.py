@@ -1,171 +1,145 @@
 """All that older releases need. The other files, and the scripts, know only today's format.
 
-To change what is stored, raise FORMAT and add the new settings' old values here. tests/reference/format_N holds each
-release's names, flags and runs, which the tests open and resume.
+To change what is stored, raise FORMAT and teach `upgrade` the difference. tests/reference/format_N holds each
+release's runs, which the tests open and resume.
 """
 
 from __future__ import annotations
 
-import argparse
-import copy
 import csv
 import hashlib
-import io
+import math
 import os
 import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
-from disentangled_io.arrays import _Npz, _read_arrays
-from disentangled_io.base import _READ, FORMAT, Args, UserError, listing, notice, on_main
-from disentangled_io.checkpoints import EncoderSpec, checkpoint_path
-from disentangled_io.datasets import DATASETS
-from disentangled_io.decoding import _usual_size
-from disentangled_io.files import _cached_json, _plain_path, fingerprint, reading
-from disentangled_io.folders import _Classes, _find_parts, _load_layout, _load_parts, class_folders, visible
-from disentangled_io.images import IMAGE_SUFFIXES, ImageFiles, _fault, open_image
-from disentangled_io.labels import _NUMBER, _encode_class, _encode_known, _Labels, _read_column, encode_factors
-from disentangled_io.npz import npz_images
-from disentangled_io.outputs import (
-    FREE_SETTINGS,
-    _evaluation_folder,
-    _flag,
-    _make_folder,
-    _numbered_folder,
-    _resumed_settings,
-    _run_folder,
-    _write_config,
-)
-from disentangled_io.splits import _ROLES, Data, Split, join_splits
-from disentangled_io.tables import _read_table
+from disentangled_io.arrays import Npz, npz_images, read_arrays
+from disentangled_io.base import FORMAT, Args, Notes, UserError, listing, with_flags
+from disentangled_io.datasets import DATASETS, read_dataset
+from disentangled_io.decoding import usual_size
+from disentangled_io.files import cached_json, fingerprint, plain_path, reading
+from disentangled_io.folders import Classes, class_folders, find_parts, load_layout, load_parts, visible
+from disentangled_io.images import IMAGE_SUFFIXES, ImageFiles, open_image, why_unreadable
+from disentangled_io.labels import NUMBER, Labels, encode_class, encode_factors, encode_known, read_column
+from disentangled_io.outputs import FREE_SETTINGS
+from disentangled_io.own_code import names_a_file
+from disentangled_io.reader import Reader
+from disentangled_io.selection import choose_factors, choose_held_out, cut_down
+from disentangled_io.splits import ROLES, Data, Split, digest_sample, digest_splits, join_splits
+from disentangled_io.tables import read_table
+from disentangled_io.weights import checkpoint_path
 
-# ---- Settings --------------------------------------------------------------------------------------------------------
+# ---- Checkpoints -----------------------------------------------------------------------------------------------------
 
-# The settings that each format added, to all scripts and to single ones, with the values that do what was done before.
-_ADDED: dict[int, dict[str, dict[str, Any]]] = {
-    2: {
-        "all": dict(
-            data_format=1,
-            whole_crops=False,
-            sync_batchnorm=True,
-            knn_temperature=0.1,
-            **dict.fromkeys(("colours", "stem_padding", "init_from", "label_table")),
-        ),
-        # λ₂ is no new flag, but with --mixup its default has changed.
-        "simclr_ipirm": dict(penalty_temperature=None, separate_views=False, bn_groups=1, max_ratio=2.0, lambda2=0.2),
-        "moco_ipirm": dict(penalty_temperature=None, sync_batchnorm=False, max_ratio=2.0),
-        "simsiam_ipirm": dict(max_ratio=2.0),
-        "mix": dict(lambda_adversarial=1.0),
-        "eval_transfer": {f"probe_{name}": None for name in ("size", "crop_area", "flip", "jitter", "grey", "blur")},
-    },
-    3: {
-        "all": dict(exact_labels=False, own_augment=None),
-        "simclr_ipirm": dict(drop_last=False),
-        "kway_ipirm": dict(lambda_change=0.0),
-    },
+# The settings that came after format 1, with the values that do what was done before.
+_VIEWS = dict(colours=None, stem_padding=None, own_augment=None)
+_ADDED: dict[str, dict[str, Any]] = {
+    "simclr_ipirm": dict(
+        _VIEWS, penalty_temperature=None, separate_views=False, bn_groups=1, max_ratio=2.0, drop_last=False
+    ),
+    "moco_ipirm": dict(_VIEWS, penalty_temperature=None, sync_batchnorm=False, max_ratio=2.0),
+    "simsiam_ipirm": dict(_VIEWS, max_ratio=2.0),
+    "kway_ipirm": dict(_VIEWS, lambda_change=0.0),
+    "supervised": _VIEWS,
+    "mix": dict(lambda_adversarial=1.0),
 }
+_ADDED_TO_ALL = dict(
+    data_format=1,
+    whole_crops=False,
+    sync_batchnorm=True,
+    knn_temperature=0.1,
+    init_from=None,
+    label_table=None,
+    white_point=None,
+    exact_labels=False,
+)
 
 
-def _added_after(number: int, script: str | None) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for newer, added in _ADDED.items():
-        if newer > number:
-            settings = added.get("all", {}) | added.get(script or "", {}) | settings
-    return settings
+def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of any release, with the keys that today's have. "format" still says which release wrote it."""
+    if "settings" not in saved:
+        return saved
+    settings = _ADDED_TO_ALL | _ADDED.get(saved["settings"]["script"], {}) | saved["settings"]
+    if "crop_area" not in settings:  # the autoencoders were given flags that they never had
+        settings = {name: value for name, value in settings.items() if name not in _VIEWS}
+    white = settings["white_point"]  # before format 3, only this flag recorded it
+    spec = {"white": dict.fromkeys("IF", white) if white else None, **saved["encoder_spec"]}
+    if "sides" in saved.get("state", {}):
+        saved["state"].setdefault("firmness", torch.full(saved["state"]["sides"].shape, math.nan))
+    return {"images": [], "untrained": {}, **saved, "settings": settings, "encoder_spec": spec}
 
 
-def update_args(args: Args, script: str | None = None) -> None:
-    """Give the `args` of an older release each setting that they lack, at the value that does what that release did."""
-    for name, value in _added_after(1, script or vars(args).get("script")).items():
-        vars(args).setdefault(name, value)
+def kept_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults for resuming a run. One that began in an older release keeps its own, since ours may have changed.
 
-
-def _updated_spec(saved: Mapping[str, Any]) -> EncoderSpec:
-    """Before format 3, a checkpoint knew its white point only if a flag gave it."""
-    given = saved.get("settings", {}).get("white_point")
-    return EncoderSpec(**{"white": {"I": given, "F": given} if given else None, **saved["encoder_spec"]})
-
-
-def _keep_older_settings(
-    parser: argparse.ArgumentParser, argv: Sequence[str], args: Args, own: Mapping[str, Any]
-) -> None:
-    """If the run to resume began in an older format, the flags that came later default to what it was trained with.
-
-    `own` holds the flags that a script of the user's has gained since format 1.
+    The user's code is not among them: only a flag gets a file imported.
     """
-    stored = on_main(lambda: _resumed_settings(args))
-    began = stored.get("data_format", 1)
-    if stored.get("script") != args.script or began == FORMAT:
-        return
-    newer = _added_after(began, args.script) | (dict(own) if began == 1 else {}) | {"data_format": began}
-    kept = {name: stored.get(name, old) for name, old in newer.items() if name in args}
-    parser.set_defaults(**kept)
-    given = vars(parser.parse_args(argv))
-    if changes := [f"{_flag(n)} was {old}" for n, old in kept.items() if given[n] != old and n not in FREE_SETTINGS]:
-        raise UserError(
-            f"cannot resume this run of format {began}: {'; '.join(changes)}. Leave that out, or use another --out."
-        )
-    differing = [f"{name}={given[name]}" for name in kept if given[name] != getattr(args, name)]
-    notice(f"This run began in format {began}, and keeps the settings that it was trained with: {' '.join(differing)}")
-    vars(args).update({name: given[name] for name in kept})
+    if settings["data_format"] == FORMAT:
+        return {}
+    free = (FREE_SETTINGS - {"sync_batchnorm"}) | {"image_size"}  # the data settle that one, as they did then
+    return {name: value for name, value in settings.items() if name not in free and not names_a_file(value)}
 
 
 # ---- Data, as they were read then ------------------------------------------------------------------------------------
 
 
-def _read_older(path: Path, args: Args) -> Data:
-    """A folder or a .npz, as the release of `args.data_format` read it."""
-    if path.is_file():
-        return load_arrays(path, format_1=args.data_format == 1)
-    if args.data_format == 1:
-        return _folder_in_format_1(path, args)
-    return replace(_load_layout(path, _find_parts(path), args, _table_in_format_2), by_name=True)
+def load_as_then(args: Args, reader: Reader) -> Data:
+    """`load_data`, as the release of `args.data_format` did it."""
+    path = Path(args.dataset).expanduser()
+    if args.dataset.lower() in DATASETS or not path.exists():
+        data = read_dataset(reader)
+    elif path.is_file():
+        data = read_arrays(path, reader.notes, _NpzInFormat1 if args.data_format == 1 else Npz)
+    elif args.data_format == 1:
+        data = _folder_in_format_1(path, reader)
+    else:
+        data = replace(load_layout(path, find_parts(path, reader.notes), reader, _table_in_format_2), by_name=True)
+    data = replace(data, digest_then=_digest_all(data), notes=reader.notes)
+
+    factors = choose_factors(data, args.dataset, args.factors, args.label)
+    test_by = "class" if "class" in factors else None  # the strata followed --factors and --label
+    choose_held_out(data, test_by, data.label, args.validation, reader.keep_unlabelled, any_class=True)
+    cut_down(data, factors, args.limit, args.seed)
+    return data
 
 
-def _table_in_format_2(paths: list[str], names: list[str], part_of: list[str], args: Args) -> Data:
+def _table_in_format_2(paths: list[str], names: list[str], part_of: list[str], reader: Reader) -> Data:
     """The first column names the file and the next is the class, whatever they hold. Numbers are floats."""
-    table = _read_table(Path(args.label_table).expanduser(), names, row_numbers=False)
-    labels = _Labels({}, {})
+    table = read_table(Path(str(reader.label_table)).expanduser(), names, reader.notes, row_numbers=False)
+    labels = Labels({}, {})
     for place, (heading, cells) in enumerate(table.columns.items()):
         name, where, known = heading.lower() if place else "class", table.where(heading), np.array(cells) != ""
         values: list[str] | None
-        if all(_NUMBER.fullmatch(cell) for cell in cells if cell):
+        if all(NUMBER.fullmatch(cell) for cell in cells if cell):
             numbers = np.array([float(cell.replace(",", ".") or 0) for cell in cells])
             labels.factors[name], values = (
-                _encode_known(numbers, known) if place else _encode_class(numbers, known, where)
+                encode_known(numbers, known) if place else encode_class(numbers, known, where)
             )
         else:
-            labels.factors[name], values = _read_column(cells, where, is_class=not place, exact=False)
+            labels.factors[name], values = read_column(cells, where, reader.notes, is_class=not place, exact=False)
         if values is not None:
             labels.values[name] = values
     part = np.array([table.splits.get(i, part) for i, part in enumerate(part_of)])
-    return _load_parts(paths, part, labels, None, args)
+    return load_parts(paths, part, labels, None, reader)
 
 
-def _strata_then(data: Data, kept: Sequence[str]) -> tuple[str | None, str | None]:
-    """What the test and the validation images were stratified by. It followed --factors and --label."""
-    return "class" if "class" in kept else None, data.label
-
-
-def _folder_in_format_1(root: Path, args: Args) -> Data:
+def _folder_in_format_1(root: Path, reader: Reader) -> Data:
     parts = _parts_in_format_1(root)
     known = {name.casefold() for name in parts["train"] if name}
-    if (
-        "val" in parts
-        and not known & {name.casefold() for name in parts["val"]}
-        and not setting(args, "keep_unlabelled")
-    ):
-        notice("Leaving out the validation images: they are in no folder of a training class.")
+    if "val" in parts and not known & {name.casefold() for name in parts["val"]} and not reader.keep_unlabelled:
+        reader.notes.add("Leaving out the validation images: they are in no folder of a training class.")
         del parts["val"]
-    data = _load_layout(root, parts, args)
-    if args.skip_bad_images and data.train.files:
+    data = load_layout(root, parts, reader)
+    if reader.skip_bad_images and data.train.files:
         paths = [os.fsdecode(path) for path in data.train.files.paths]
         faults = _unreadable_in_format_1(paths)
         readable = np.array([path not in faults for path in paths])
@@ -174,11 +148,11 @@ def _folder_in_format_1(root: Path, args: Args) -> Data:
     return data
 
 
-def _parts_in_format_1(root: Path) -> dict[str, _Classes]:
-    """`_find_parts` as it was: splits only by their exact names, and with no extra level inside them."""
+def _parts_in_format_1(root: Path) -> dict[str, Classes]:
+    """`find_parts` as it was: splits only by their exact names, and with no extra level inside them."""
     entries = [entry for entry in visible(root) if entry.is_dir() or entry.name.lower().endswith(IMAGE_SUFFIXES)]
     folders = [Path(entry) for entry in entries if entry.is_dir()]
-    splits = {_ROLES[folder.name.lower()]: folder for folder in folders if folder.name.lower() in _ROLES}
+    splits = {ROLES[folder.name.lower()]: folder for folder in folders if folder.name.lower() in ROLES}
     if "train" in splits and (len(splits) > 1 or len(folders) == 1):
         return {part: class_folders(folder) for part, folder in splits.items()}
     classes = class_folders(root)
@@ -198,24 +172,24 @@ def _unreadable_in_format_1(paths: Sequence[str]) -> dict[str, str]:
                 with Image.open(path) as file:
                     ImageOps.exif_transpose(file)
             except Exception as error:
-                faults[path] = f"in format 1: {_fault(error)}"
+                faults[path] = f"in format 1: {why_unreadable(error)}"
         return faults
 
     with warnings.catch_warnings(action="ignore"):
-        return _cached_json(fingerprint(paths, "format 1"), look)
+        return cached_json(fingerprint(paths, "format 1"), look)
 
 
-class _NpzInFormat1(_Npz):
+class _NpzInFormat1(Npz):
     """Keys in lower case alone, held-out arrays only beside `x_train`, any fourth band, and −1 as a class."""
 
-    def __init__(self, file: Any, path: Path) -> None:
-        super().__init__(file, path)
+    def __init__(self, file: Any, path: Path, notes: Notes) -> None:
+        super().__init__(file, path, notes)
         self.keys = [key for key in self.keys if key.islower()]
         if "x_train" not in self.keys:
             self.keys = [key for key in self.keys if not key.startswith(("x_", "y_"))]
 
     def images(self, key: str) -> np.ndarray:
-        return npz_images(self.path, key, any_fourth_band=True)
+        return npz_images(self.path, key, self.notes, any_fourth_band=True)
 
     def classes(self, labels: Sequence[np.ndarray]) -> tuple[np.ndarray, list[str]]:
         factors, values = encode_factors({"class": np.concatenate(labels)})
@@ -225,14 +199,6 @@ class _NpzInFormat1(_Npz):
 
 
 # ---- Is this what a run was trained on? ------------------------------------------------------------------------------
-
-
-def digest_data(split: Split) -> str:
-    """The image count, and a hash of every factor and of 64 images."""
-    digest = hashlib.sha256(split.sample(64).images().numpy().tobytes())
-    for values in split.factors.values():
-        digest.update(values.tobytes())
-    return f"{len(split)} images, digest {digest.hexdigest()[:12]}"
 
 
 def _digest_all(data: Data) -> str:
@@ -253,124 +219,94 @@ def _digest_all(data: Data) -> str:
     return digest.hexdigest()[:24]
 
 
-def _same_data(saved: Mapping[str, Any], data: Data, args: Args) -> bool:
-    """Is `data` what the checkpoint `saved`, whose run began in format 1 or 2, was trained on?"""
+def same_data(saved: Mapping[str, Any], data: Data, args: Args) -> bool:
+    """Is `data` what the checkpoint `saved` was trained on?"""
     if saved["format"] == 1:
-        return _same_data_as_format_1(saved["data"], data.train, args)
-    return saved["digest"] == data.digest and (data.train.files is not None or saved["data"] == digest_data(data.train))
+        return _same_data_as_format_1(saved["data"], data.train, Reader.from_args(args, data.notes))
+    if not data.digest_then:
+        return saved["digest"] == digest_splits(data)
+    same_sample = data.train.files is not None or saved["data"] == digest_sample(data.train)
+    return saved["digest"] == data.digest_then and same_sample
 
 
-def _same_data_as_format_1(digest: str, train: Split, args: Args) -> bool:
+def _same_data_as_format_1(digest: str, train: Split, reader: Reader) -> bool:
     """Its digest covers 64 decoded images. If they now decode differently, decode them as it did."""
-    if digest == digest_data(train):
+    if digest == digest_sample(train):
         return True
     if train.files is None:
         return False
     paths = [os.fsdecode(path) for path in train.files.paths]
     with suppress(UserError):
-        if digest == digest_data(replace(train, store=ImageFiles(paths, _usual_size(paths, args)))):
-            notice("These are the run's own files, but they now decode differently: see their size and white above.")
+        if digest == digest_sample(replace(train, store=ImageFiles(paths, usual_size(paths, reader)))):
+            reader.notes.add(
+                "These are the run's own files, but they now decode differently: see their size and white."
+            )
             return True
     return False
 
 
-def _is_its_data(saved: Mapping[str, Any], args: Args, load_data: Callable[[Args], Data]) -> bool:
+def _is_its_data(saved: Mapping[str, Any], args: Args) -> bool:
     """Is --dataset, wherever it now lies, what a checkpoint that began in an older format was trained on?"""
     here = {name: getattr(args, name) for name in ("dataset", "data_dir", "workers", "cache_gb")}
     then = Args(**saved["settings"] | here)
-    if vars(then).get("label_table"):
+    if then.label_table:
         then.label_table = args.label_table
-    read_so_far = copy.deepcopy(_READ)
     try:
-        with redirect_stdout(io.StringIO()):  # this reading is only for the comparison
-            data = load_data(then)
+        data = load_as_then(then, Reader.from_args(then, Notes(quiet=True)))
     except UserError:
         return False
-    finally:
-        _READ.update(read_so_far)
     either = (data.train, data.labelled or data.train)  # a supervised run trains on the labelled images alone
-    return any(_same_data(saved, replace(data, train=train), then) for train in either)
+    return any(same_data(saved, replace(data, train=train), then) for train in either)
 
 
-def _load_for_older_run(
-    source: str, saved: Mapping[str, Any], args: Args, strict: bool, load_data: Callable[[Args], Data]
+def load_for_stored_run(
+    source: str, saved: Mapping[str, Any], args: Args, load: Callable[[Args], Data], keep_all: bool, strict: bool
 ) -> Data:
-    """`load_data_for` a run that knows its data by their path and a digest, and its split by the files' names."""
+    """`load(args)`. A run that began in format 1 or 2 knows its data by a path and a digest, and its split by name."""
+    if "data" not in saved or saved["settings"]["data_format"] == FORMAT:
+        return load(args)
     trained, path = saved["settings"], checkpoint_path(source)
     same_place = Path(args.dataset).expanduser().resolve() == Path(trained["dataset"]).expanduser().resolve()
-    in_format_1 = trained.get("data_format", 1) == 1
+    in_format_1 = trained["data_format"] == 1
     may_have_moved = in_format_1 and args.dataset.lower() not in DATASETS
-    unchanged = (same_place or may_have_moved) and _is_its_data(saved, args, load_data)
-    if in_format_1 and (unchanged or same_place):
-        data = load_data(Args(**vars(args) | {"data_format": 1}))
-    else:
-        data = load_data(args)
+    unchanged = (same_place or may_have_moved) and _is_its_data(saved, args)
+    data = load(with_flags(args, data_format=1) if in_format_1 and (unchanged or same_place) else args)
     if not same_place or (unchanged and in_format_1):
         return data
 
-    if vars(args).get("label_table") != trained.get("label_table"):
-        notice(f"{source} was trained with other --labels, so it may have seen some of these test images.")
+    if args.label_table != trained["label_table"]:
+        data.notes.add(f"{source} was trained with other --labels, so it may have seen some of these test images.")
     elif not unchanged:
         changed = f"{args.dataset} has changed since {source} was trained on it"
         if strict:
             raise UserError(f"{changed}. To score it all the same, name it with --dataset.")
-        notice(f"{changed}.")
+        data.notes.add(f"{changed}.")
     if not args.validation or trained["validation"]:
-        _keep_test_unseen(data, path.with_name("split.csv"), args)
+        _keep_test_unseen(data, path.with_name("split.csv"), keep_all)
     return data
 
 
-def _keep_test_unseen(data: Data, record: Path, args: Args) -> None:
+def _keep_test_unseen(data: Data, record: Path, keep_all: bool) -> None:
     if not (data.test and data.test.files):
         return
-    seen = _listed_as_training(data.test, record)
+    seen = _listed_as_training(data.test, record, data.notes)
     data.trained_on = int(seen.sum()) if record.exists() else None
     trained_on, data.test = data.test.take(seen), data.test.take(~seen)
     named = f"{len(trained_on)} test image(s) that it was trained on: {listing(trained_on.names(), 3)}."
-    if trained_on and setting(args, "keep_unlabelled"):  # the caller wants every image
-        notice(f"Moving to the training set {named}")
+    if trained_on and keep_all:  # the caller wants every image
+        data.notes.add(f"Moving to the training set {named}")
         data.train = join_splits([data.train, trained_on])
     elif trained_on:
-        notice(f"Leaving out {named}")
-    if not (data.test or setting(args, "keep_unlabelled")):
-        raise UserError(f"every test image of {args.dataset} was trained on. Put new ones in a test folder.")
+        data.notes.add(f"Leaving out {named}")
+    if not (data.test or keep_all):
+        raise UserError("every test image was trained on. Put new ones in a test folder.")
 
 
-def _listed_as_training(test: Split, record: Path) -> np.ndarray:
+def _listed_as_training(test: Split, record: Path, notes: Notes) -> np.ndarray:
     """Which images of `test` a run's split.csv lists as training images."""
     if not record.exists():
-        notice(f"There is no {record}, so some test images may have been trained on.")
+        notes.add(f"There is no {record}, so some test images may have been trained on.")
         return np.zeros(len(test), bool)
     with reading(record), open(record, encoding="utf-8-sig", newline="") as file:
         trained = {row["file"] for row in csv.DictReader(file) if row["split"] == "train"}
-    return np.array([_plain_path(name) in trained for name in test.names()])
-
-
-# ---- Released functions that the scripts have no use for -------------------------------------------------------------
-
-
-def setting(args: Args, name: str, format_1: Mapping[str, Any] | None = None) -> Any:
-    """A flag that `args` may lack. `format_1` is as in `Parser.parse`."""
-    unset = dict(crop_area=None, eval_size=None, framing=None, white_point=None, keep_unlabelled=False)
-    return {**unset, **_added_after(1, None), **(format_1 or {}), **vars(args)}[name]
-
-
-def load_arrays(path: Path, format_1: bool = False) -> Data:
-    """A .npz with x_train, y_train, x_test and y_test, or with images and optional labels and factors."""
-    return _read_arrays(path, _NpzInFormat1 if format_1 else _Npz)
-
-
-def choose_out(args: Args) -> Path:
-    """The folder to write to: a trainer's if `args` has --resume, and otherwise an evaluation's."""
-    if "resume" not in args:
-        return _evaluation_folder(args)
-    if args.out is None and "dataset" not in args:
-        return _numbered_folder(args.script, newest=args.resume)
-    return _run_folder(args)
-
-
-def write_config(args: Args, **more: Any) -> Path:
-    """Claim the folder of `choose_out`, and record the settings in it."""
-    out = _make_folder(args, choose_out)
-    _write_config(out, args, **more)
-    return out
+    return np.array([plain_path(name) in trained for name in test.names()])

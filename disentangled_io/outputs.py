@@ -1,7 +1,8 @@
-"""Choosing, locking and claiming the folder that a run or an evaluation writes to."""
+"""Choosing and claiming the folder that a run or an evaluation writes to."""
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 from collections.abc import Callable, Iterable, Mapping
@@ -10,14 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
 
-from disentangled_io.base import _READ, FORMAT, Args, UserError, listing, on_main
-from disentangled_io.checkpoints import read_weights
-from disentangled_io.files import _plain_path, _script_of, _write_csv, write_json
+from disentangled_io.base import FORMAT, Args, Notes, UserError, listing, on_main
+from disentangled_io.files import plain_path, script_of, write_csv, write_json
 from disentangled_io.splits import Split
 
-RUN_FILES = ("config.json", "log.jsonl", "checkpoint.pt", "results.json")
+_RUN_FILES = ("config.json", "log.jsonl", "checkpoint.pt", "results.json")
 _TRAINERS_WRITE = (  # besides those
     *("split.csv", "curves.png", "neighbours.png", "partitions.csv", "partition_*.png"),
     *("reconstructions.png", "samples.png", "traversals.png", "transfer_*.png", "tsne.png"),
@@ -27,32 +26,47 @@ FREE_SETTINGS = {
     *("out", "resume", "epochs", "device", "precision", "compile", "workers", "tensorboard", "eval_every"),
     *("dataset", "label_table", "data_dir", "cache_gb", "preset", "sync_batchnorm"),
 }
-_CLAIM: dict[str, Any] = {"out": None, "outputs": ()}  # this evaluation's folder, and what `check_out` found it free of
-_LOCKS: dict[Path, BaseFileLock] = {}  # on the run folders that this process writes to
 
 
-def check_out(args: Args, *outputs: str) -> None:
-    """Refuse an evaluation's --out now, rather than after its long part. `outputs` are globs of what it writes."""
-    on_main(lambda: _evaluation_folder(args, *outputs))
-    _CLAIM.update(out=None, outputs=outputs)
+class Output:
+    """An evaluation's folder. A bad --out is refused at once, and the folder is made only when there are results.
+
+    As a context manager, it takes back what a failed evaluation wrote, so that the same command can be run again.
+    """
+
+    def __init__(self, args: Args, *patterns: str) -> None:
+        """`patterns` are globs of what the evaluation writes besides config.json and results.json."""
+        self.args, self.patterns = args, patterns
+        self.notes = Notes()
+        self._claimed: Path | None = None
+        on_main(self._choose)
+
+    def claim(self) -> Path:
+        """Make the folder, and record the settings and the notes in it. Call it on rank 0."""
+        self._claimed = make_folder(self._choose)
+        write_config(self._claimed, self.args, self.notes)
+        return self._claimed
+
+    def __enter__(self) -> Output:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
+        out = self._claimed
+        if error and out and not (out / "results.json").exists():
+            for path in [path for pattern in ("config.json", *self.patterns) for path in out.glob(pattern)]:
+                path.unlink()
+
+    def _choose(self) -> Path:
+        if self.args.out is None:
+            return _numbered_folder(self.args.script, newest=False)
+        out = _writable(self.args.out)
+        if any((out / name).exists() for name in _RUN_FILES):
+            raise UserError(f"{out} already holds a run. Choose another --out.")
+        _refuse_to_overwrite(out, self.patterns)
+        return out
 
 
-def claim_out(args: Args) -> Path:
-    """Make an evaluation's output folder, and record the settings in it."""
-    out = _CLAIM["out"] = _make_folder(args, _evaluation_folder)
-    _write_config(out, args)
-    return out
-
-
-def _give_up_claim() -> None:
-    """An evaluation that fails before its results.json takes back what it wrote, so that it can be run again."""
-    out = _CLAIM["out"]
-    if out and not (out / "results.json").exists():
-        for path in [path for pattern in ("config.json", *_CLAIM["outputs"]) for path in out.glob(pattern)]:
-            path.unlink()
-
-
-def _run_folder(args: Args) -> Path:
+def run_folder(args: Args) -> Path:
     """A trainer's folder. It holds a run only if --resume is set."""
     if args.out is None:
         return _numbered_folder(f"{args.script}-{Path(args.dataset).resolve().stem}", newest=args.resume)
@@ -60,18 +74,8 @@ def _run_folder(args: Args) -> Path:
     trained = any((out / name).exists() for name in ("log.jsonl", "checkpoint.pt", "results.json"))
     if trained and not args.resume:
         raise UserError(f"{out} already holds a run. Pass --resume to go on with it, or choose another --out.")
-    if not trained and _script_of(out) != args.script:  # its own start that saved nothing may be replaced
+    if not trained and script_of(out) != args.script:  # its own start that saved nothing may be replaced
         _refuse_to_overwrite(out, ("config.json", *_TRAINERS_WRITE))
-    return out
-
-
-def _evaluation_folder(args: Args, *outputs: str) -> Path:
-    if args.out is None:
-        return _numbered_folder(args.script, newest=False)
-    out = _writable(args.out)
-    if any((out / name).exists() for name in RUN_FILES):
-        raise UserError(f"{out} already holds a run. Choose another --out.")
-    _refuse_to_overwrite(out, outputs)
     return out
 
 
@@ -95,37 +99,26 @@ def _refuse_to_overwrite(out: Path, patterns: Iterable[str]) -> None:
         raise UserError(f"{out} already holds {listing(found)}, which this would overwrite. Choose another --out.")
 
 
-def _make_folder(args: Args, choose: Callable[[Args], Path]) -> Path:
+def make_folder(choose: Callable[[], Path]) -> Path:
     while True:
-        out = choose(args)
+        out = choose()
         try:
             out.mkdir(parents=True)
             return out
         except FileExistsError:
-            if choose(args) == out:  # otherwise, another process took that number a moment ago
+            if choose() == out:  # otherwise, another process took that number a moment ago
                 return out
 
 
-def _lock_run(out: Path) -> None:
-    """The operating system holds the lock, and lets go of it when the process ends, however that happens."""
-    lock = _LOCKS.setdefault(out.resolve(), FileLock(out / "run.lock", blocking=False))
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"another job is writing to {out}. Wait for it to end, or choose another --out.") from None
+def stored_settings(args: Args, out: Path) -> dict[str, Any]:
+    """The flags as JSON has them, with the folder that was chosen."""
+    return json.loads(json.dumps(vars(args) | {"out": str(out)}))
 
 
-def _unlock_runs(*folders: Path) -> None:
-    """Let go of these run folders, or by default of all."""
-    for folder in folders or list(_LOCKS):
-        if lock := _LOCKS.pop(folder.resolve(), None):
-            lock.release(force=True)
-
-
-def _write_config(out: Path, args: Args, **more: Any) -> None:
-    args.out = str(out)
+def write_config(out: Path, args: Args, notes: Notes, **more: Any) -> None:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
-    config = {"format": FORMAT, "settings": vars(args), "read": _READ, "versions": versions, **more}
+    read = {"datasets": notes.datasets, "notices": notes.notices}
+    config = {"format": FORMAT, "settings": stored_settings(args, out), "read": read, "versions": versions, **more}
     write_json(out / "config.json", config)
 
 
@@ -133,21 +126,5 @@ def write_split(out: Path, datasets: Mapping[str, Mapping[str, Split]]) -> None:
     """split.csv: the split of each file of each data set. Arrays have no files, and their splits never move."""
     parts = [(name, part, split) for name, splits in datasets.items() for part, split in splits.items() if split.files]
     if parts:
-        rows = ([_plain_path(file), part, _plain_path(name)] for name, part, split in parts for file in split.names())
-        _write_csv(out / "split.csv", ["file", "split", "dataset"], rows)
-
-
-def _resumed_checkpoint(args: Args) -> Path | None:
-    path = _run_folder(args) / "checkpoint.pt" if args.resume else None
-    return path if path and path.exists() else None
-
-
-def _resumed_settings(args: Args) -> dict[str, Any]:
-    path = _resumed_checkpoint(args)
-    return read_weights(path).get("settings", {}) if path else {}
-
-
-def _flag(name: str) -> str:
-    return "--" + {"init_from": "init", "label_table": "labels", "own_augment": "augment"}.get(name, name).replace(
-        "_", "-"
-    )
+        rows = ([plain_path(file), part, plain_path(name)] for name, part, split in parts for file in split.names())
+        write_csv(out / "split.csv", ["file", "split", "dataset"], rows)

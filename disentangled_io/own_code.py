@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from disentangled_io.base import UserError
 
 
-def _names_a_file(text: Any) -> bool:
+def names_a_file(text: Any) -> bool:
     return isinstance(text, str) and bool(re.fullmatch(r".+\.py:\w+", text))
 
 
@@ -41,7 +41,7 @@ def _blame(flag: str, source: str) -> Iterator[None]:
 
 
 @contextmanager
-def _kept_random_state(device: torch.device | str = "cpu") -> Iterator[None]:
+def kept_random_state(device: torch.device | str = "cpu") -> Iterator[None]:
     """Whatever is drawn or seeded inside, the run's random numbers go on afterwards as if it had not been."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
@@ -61,14 +61,21 @@ def _import(flag: str, source: str) -> Callable[..., Any]:
     if str(path.parent) not in sys.path:  # so that it can import the files beside it
         sys.path.append(str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with _blame(flag, source), _kept_random_state():
+    with _blame(flag, source), kept_random_state():
         spec.loader.exec_module(module)
     if not callable(getattr(module, name, None)):
         raise UserError(f"{flag} {source}: {file} defines nothing callable that is named {name}.")
     return getattr(module, name)
 
 
-class _OwnNetwork:
+def import_script(name: str) -> Any:
+    """One of our own scripts, for the layers of its encoder."""
+    if not (importlib.util.find_spec(name) and hasattr(script := importlib.import_module(name), "encoder_layers")):
+        raise UserError(f"this encoder's layers stand in our {name}.py. Copy that too, or pip install the project.")
+    return script
+
+
+class OwnNetwork:
     """What --arch names, or a callable that a program gives in its place."""
 
     def __init__(self, arch: str | Callable[[], nn.Module]) -> None:
@@ -87,7 +94,7 @@ class _OwnNetwork:
         """Found by a trial pass, which moves neither BatchNorm's statistics nor the random numbers."""
         modes = {module: module.training for module in net.modules()}
         device = next(net.parameters(), torch.zeros(())).device
-        with _blame("--arch", self.source), _kept_random_state(device), torch.no_grad():
+        with _blame("--arch", self.source), kept_random_state(device), torch.no_grad():
             features = net.eval()(torch.zeros(2, 3, size, size, device=device))
         for module, training in modes.items():
             module.training = training
@@ -102,7 +109,7 @@ class _OwnNetwork:
             return net(x.contiguous())
 
 
-class _OwnTransform:
+class OwnTransform:
     """What --augment names: a function from one uint8 3×H×W image to a 3×size×size view."""
 
     def __init__(self, source: str, size: int) -> None:
@@ -112,7 +119,7 @@ class _OwnTransform:
         """A view of each image, drawn from its own seed. `aspects` are the true shapes of squashed photos."""
         views = torch.empty(len(images), 3, self.size, self.size)
         shapes = [1.0] * len(images) if aspects is None else aspects.tolist()
-        with _blame("--augment", self.source), _kept_random_state():
+        with _blame("--augment", self.source), kept_random_state():
             for i, (image, aspect, seed) in enumerate(zip(images.cpu(), shapes, seeds.tolist(), strict=True)):
                 for set_seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
                     set_seed(seed)

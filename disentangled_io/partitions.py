@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from disentangled_io.base import Args, listing, on_main, rank, say
-from disentangled_io.files import _plain_path, _write_csv
+from disentangled_io.files import plain_path, write_csv
 from disentangled_io.plots import figure, show_images
-from disentangled_io.splits import Data, Split, _is_known, to_float
+from disentangled_io.splits import Data, Split, is_known, to_float
 
 
 class _Run(Protocol):
@@ -29,41 +29,26 @@ class _Run(Protocol):
 # ---- In a trainer's run ----------------------------------------------------------------------------------------------
 
 
-def keep_sides(run: _Run, epoch: int, side: Tensor, firmness: Tensor, objective: float) -> None:
-    """Append a partition into two subsets to the state's N×P "sides", and report it. Every rank calls this."""
+def keep_sides(run: _Run, epoch: int, sides: Tensor, firmness: Tensor, objective: float) -> None:
+    """Put the N×P `sides` in the run's state, and draw and describe the newest, last column. Every rank calls this."""
     path, title = _next_picture(run, epoch)
-    report = on_main(lambda: report_sides(path, run.data, side, firmness, title))
-    all_sides = torch.cat([run.state["sides"], side[:, None]], 1)
-    all_firmness = torch.cat([_stored_firmness(run), firmness[:, None]], 1)
-    newest = run.args.max_partitions or all_sides.shape[1]
-    run.state["sides"] = all_sides[:, -newest:].clone()
-    run.state["firmness"] = all_firmness[:, -newest:].clone()
-    run.state["partitions"].append({"epoch": epoch, "objective": objective, **report})
-    _write_kept(run)
+    report = on_main(lambda: report_sides(path, run.data, sides[:, -1], firmness, title))
+    run.state["sides"] = sides.clone()
+    _keep(run, "sides", "firmness", firmness, {"epoch": epoch, "objective": objective, **report})
 
 
-def keep_subsets(run: _Run, epoch: int, subset: Tensor, cosine: Tensor) -> None:
-    """Append a partition into many subsets to the state's N×P "subsets", and report it. Every rank calls this."""
+def keep_subsets(run: _Run, epoch: int, subsets: Tensor, cosine: Tensor) -> None:
+    """`keep_sides` for partitions into many subsets."""
+    run.state["subsets"], subset = subsets, subsets[:, -1].long()
     path, title = _next_picture(run, epoch)
     count, tightness, shared = int(subset.max()) + 1, cosine.mean().item(), _shared_factors(run.data, subset)
-    run.state["subsets"] = torch.cat([run.state["subsets"], subset[:, None].int()], 1)
-    run.state["cosines"] = torch.cat([run.state["cosines"], cosine[:, None].float()], 1)
-    run.state["partitions"].append(dict(epoch=epoch, subsets=count, tightness=tightness, shared=shared))
+    _keep(run, "subsets", "cosines", cosine, dict(epoch=epoch, subsets=count, tightness=tightness, shared=shared))
     if rank() == 0:
         _draw_subsets(path, run.data.train, subset, title)
     line = f"partition {len(run.state['partitions'])}  subsets {count:,}  tightness {tightness:.3f}"
     if shared:
         line += "  pairs share" + "".join(f"  {name} {share:.2f}" for name, share in shared.items())
     say(line)
-    _write_kept(run)
-
-
-def final_partitions(run: _Run) -> list[dict[str, Any]]:
-    """The reports of all of a run's partitions, for its results."""
-    if not run.state["partitions"] and run.args.partition != "none":
-        say("The run ended before its first search. Raise --epochs, or lower --partition-start.")
-    _write_kept(run)  # a resumed run may have made no search
-    return run.state["partitions"]
 
 
 def _next_picture(run: _Run, epoch: int) -> tuple[Path, str]:
@@ -71,19 +56,30 @@ def _next_picture(run: _Run, epoch: int) -> tuple[Path, str]:
     return run.out / f"partition_{number:02d}.png", f"Partition {number} ({run.args.partition}), after epoch {epoch}"
 
 
-def _stored_firmness(run: _Run) -> Tensor:
-    """N×P, or NaN where none was stored."""
-    return run.state.get("firmness", torch.full(run.state["sides"].shape, math.nan))
+def _keep(run: _Run, sides: str, firmness: str, column: Tensor, report: dict[str, Any]) -> None:
+    """Add the newest partition's firmness and report to the state. `sides` and `firmness` are keys of it."""
+    state = run.state
+    columns = torch.cat([state.get(firmness, torch.zeros(len(column), 0)), column[:, None].float()], 1)
+    state[firmness] = columns[:, -state[sides].shape[1] :].clone()
+    state["partitions"].append(report)
+    _write_kept(run)
 
 
 def _write_kept(run: _Run) -> None:
     state = run.state
     if rank() == 0 and state["partitions"]:
-        subsets, firmness = (
-            (state["sides"], _stored_firmness(run)) if "sides" in state else (state["subsets"], state["cosines"])
-        )
-        dropped = len(state["partitions"]) - subsets.shape[1]
-        write_partitions(run.out, run.data.train, subsets, firmness, first=dropped + 1)
+        sides, firmness = ("sides", "firmness") if "sides" in state else ("subsets", "cosines")
+        dropped = len(state["partitions"]) - state[sides].shape[1]
+        write_partitions(run.out, run.data.train, state[sides], state[firmness], first=dropped + 1)
+
+
+def final_partitions(run: _Run) -> list[dict[str, Any]]:
+    """The reports of all of a run's partitions, for its results."""
+    reports = run.state["partitions"]
+    if not reports and run.args.partition != "none":
+        say("The run ended before its first search. Raise --epochs, or lower --partition-start.")
+    _write_kept(run)  # a resumed run may have made no search
+    return reports
 
 
 # ---- A few subsets. Known factors only describe a partition, and have no part in finding it --------------------------
@@ -110,7 +106,7 @@ def _count_sides(data: Data, side: np.ndarray) -> dict[str, tuple[list[str], np.
     """For each known factor: the names of its V values, and K×V counts of them in each subset."""
     counted = {}
     for name, column in data.train.factors.items():
-        known = _is_known(column)
+        known = is_known(column)
         column, values = column[known], data.values.get(name)
         if values is None and len(column):  # a continuous factor
             values = [f"decile {i + 1}" for i in range(10)]
@@ -155,12 +151,10 @@ def report_groups(path: Path, data: Data, group: Tensor, firmness: Tensor, title
     return {"sizes": sizes, "agreement": scores, "chance": chance, "adjusted_rand": rand}
 
 
-def draw_sides(path: Path, data: Data, side: Tensor, title: str, firmness: Tensor | None = None) -> None:
+def draw_sides(path: Path, data: Data, side: Tensor, title: str, firmness: Tensor) -> None:
     """Draw images from each of a partition's few subsets, the firmest first, and the factors that it follows most."""
     sides = side.long().cpu().numpy()
-    order = np.random.default_rng(0).permutation(len(sides))
-    if firmness is not None:
-        order = firmness.argsort(descending=True).cpu().numpy()
+    order = firmness.argsort(descending=True).cpu().numpy()
     counted, scores, chance = _count_sides(data, sides), agreement(data, side), chance_agreement(data, side)
     shown = sorted(scores, key=lambda name: chance[name] - scores[name])[:6]
     rows = math.ceil(len(shown) / 2)
@@ -172,12 +166,8 @@ def draw_sides(path: Path, data: Data, side: Tensor, title: str, firmness: Tenso
         for subset in range(count):
             members = order[sides[order] == subset]
             images = to_float(data.train.images(members[:32]))
-            show_images(
-                canvas.add_subplot(grid[subset // 2, subset % 2]),
-                images,
-                8,
-                f"subset {subset}: {len(members):,} images",
-            )
+            axes = canvas.add_subplot(grid[subset // 2, subset % 2])
+            show_images(axes, images, 8, f"subset {subset}: {len(members):,} images")
         for i, name in enumerate(shown):
             cell, letters = (grid[top, :], 120) if len(shown) == 1 else (grid[top + i // 2, i % 2], 60)
             heading = f"{name}: agreement {scores[name]:.2f}, chance {chance[name]:.2f}"
@@ -195,12 +185,6 @@ def _draw_counts(axes: Any, values: Sequence[str], counts: np.ndarray, letters: 
     axes.set_xticks(ticks, labels, rotation=60 if len("  ".join(labels)) > letters else 0)
     axes.margins(y=0.25)
     axes.legend(frameon=False, ncols=min(len(counts), 5), loc="upper right")
-
-
-def describe_sides(path: Path, data: Data, side: Tensor, title: str) -> dict[str, float]:
-    """`draw_sides`, and then their `agreement`."""
-    draw_sides(path, data, side, title)
-    return agreement(data, side)
 
 
 # ---- Many subsets ----------------------------------------------------------------------------------------------------
@@ -253,6 +237,6 @@ def write_partitions(out: Path, split: Split, subsets: Tensor, firmness: Tensor,
 
     def rows() -> Iterator[list[Any]]:
         for name, own, firm in zip(split.names(), subsets.long().numpy(), firmness.float().numpy(), strict=True):
-            yield [_plain_path(name), *own, *("" if math.isnan(value) else f"{value:.4g}" for value in firm)]
+            yield [plain_path(name), *own, *("" if math.isnan(value) else f"{value:.4g}" for value in firm)]
 
-    _write_csv(out / "partitions.csv", header, rows())
+    write_csv(out / "partitions.csv", header, rows())

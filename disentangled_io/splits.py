@@ -14,22 +14,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disentangled_io.files import _checksum64
-from disentangled_io.images import ImageFiles, _Files, _FramedArray
+from disentangled_io.base import Notes
+from disentangled_io.files import checksum64
+from disentangled_io.images import Files, FramedArray, ImageFiles
 
 MAX_HELD_OUT = 10_000
-_ROLES = dict(train="train", training="train", val="val", valid="val", validation="val", test="test", testing="test")
+ROLES = dict(train="train", training="train", val="val", valid="val", validation="val", test="test", testing="test")
 
 
 @dataclass
 class Split:
     """Some rows of a store of uint8 images, with what is known about each."""
 
-    store: np.ndarray | ImageFiles | _FramedArray  # N×H×W×C, where C is 1 or 3
+    store: np.ndarray | ImageFiles | FramedArray  # N×H×W×C, where C is 1 or 3
     rows: np.ndarray
     factors: dict[str, np.ndarray] = field(default_factory=dict)  # a value per row; −1 or NaN where it is unknown
     on_gpu: Tensor | None = None
-    files: _Files | None = None  # if the store was decoded from files
+    files: Files | None = None  # if the store was decoded from files
     _checksums: np.ndarray | None = field(default=None, init=False, repr=False)  # once they have been asked for
 
     @staticmethod
@@ -57,7 +58,7 @@ class Split:
         """The rows for which every factor is known."""
         known = np.ones(len(self), bool)
         for values in self.factors.values():
-            known &= _is_known(values)
+            known &= is_known(values)
         return self.take(known)
 
     def images(self, which: Any = slice(None)) -> Tensor:
@@ -70,9 +71,9 @@ class Split:
         if self.files is not None:
             return self.files.checksums[self.rows]
         if self._checksums is None:
-            store = self.store.array if isinstance(self.store, _FramedArray) else self.store
+            store = self.store.array if isinstance(self.store, FramedArray) else self.store
             blocks = (np.ascontiguousarray(store[self.rows[i : i + 1024]]) for i in range(0, len(self), 1024))
-            self._checksums = np.array([_checksum64(image.data) for block in blocks for image in block], np.int64)
+            self._checksums = np.array([checksum64(image.data) for block in blocks for image in block], np.int64)
         return self._checksums
 
     def names(self) -> list[str]:
@@ -83,7 +84,7 @@ class Split:
         return [os.fsdecode(path).removeprefix(root).replace(os.sep, "/") for path in self.files.paths[self.rows]]
 
 
-def _is_known(values: np.ndarray) -> np.ndarray:
+def is_known(values: np.ndarray) -> np.ndarray:
     return ~np.isnan(values) if values.dtype.kind == "f" else values >= 0
 
 
@@ -97,10 +98,13 @@ class Data:
     centre: float = 1.0  # share of the side that evaluation keeps
     labelled: Split | None = None  # the training images that have a label; `load_data` fills it in
     by_name: bool = False  # whether a file's name decides if it is held out
-    digest: str = ""  # of the images and factors of each split; `load_data` fills it in
+    digest_then: str = ""  # the hash by which an older release knew these data, for a run that it began
     aliases: dict[str, str] = field(default_factory=dict)  # other names of factors, such as the class's heading
     spare: list[str] = field(default_factory=list)  # factors that are kept only if a flag names them
     trained_on: int | None = None  # how many test images the checkpoint under test has seen, if that is known
+    name: str = ""  # as --dataset has it
+    origin: tuple[Any, ...] = ()  # equal for readings of one data set
+    notes: Notes = field(default_factory=Notes)  # what was assumed or left out in reading it
 
     @property
     def classes(self) -> list[str]:
@@ -113,7 +117,7 @@ class Data:
         return {name: split for name, split in named.items() if split}
 
 
-def _digest(data: Data) -> str:
+def digest_splits(data: Data) -> str:
     """A hash of each split's images, in their order, and of their factors."""
     digest = hashlib.sha256()
     for part, split in data.splits.items():
@@ -121,6 +125,14 @@ def _digest(data: Data) -> str:
         for column in (split.checksums(), *split.factors.values()):
             digest.update(column.tobytes())
     return digest.hexdigest()[:24]
+
+
+def digest_sample(split: Split) -> str:
+    """The image count, and a hash of every factor and of 64 images."""
+    digest = hashlib.sha256(split.sample(64).images().numpy().tobytes())
+    for values in split.factors.values():
+        digest.update(values.tobytes())
+    return f"{len(split)} images, digest {digest.hexdigest()[:12]}"
 
 
 def hold_out(split: Split, by: str | None = None, share: float = 0.2, by_name: bool = False) -> tuple[Split, Split]:

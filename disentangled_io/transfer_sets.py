@@ -9,11 +9,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from disentangled_io.base import Args, UserError, on_main
+from disentangled_io.base import Args, Notes, UserError, on_main
 from disentangled_io.decoding import load_files
 from disentangled_io.folders import class_folders
-from disentangled_io.loading import report_data
+from disentangled_io.reader import Reader
+from disentangled_io.selection import report_data
 from disentangled_io.splits import Data, hold_out
+from disentangled_io.weights import EncoderSpec
 
 TRANSFER_SETS = {  # Table D.2, with what torchvision expects under --data-dir
     "aircraft": "fgvc-aircraft-2013b/data",
@@ -29,7 +31,9 @@ TRANSFER_SETS = {  # Table D.2, with what torchvision expects under --data-dir
 Listing = tuple[dict[str, list[tuple[Any, Any]]], list[str]]  # (file, label) pairs for each split, and class names
 
 
-def load_published(name: str, args: Args) -> Data:
+def load_published(args: Args, spec: EncoderSpec, notes: Notes) -> Data:
+    """`load_data` for one of TRANSFER_SETS."""
+    name = args.dataset.lower()
     parts, names = on_main(lambda: _find_or_fetch(name, Path(args.data_dir).expanduser()))
     files, labels, part_of = [], [], []
     for part, rows in parts.items():
@@ -37,14 +41,14 @@ def load_published(name: str, args: Args) -> Data:
             files.append(str(file))
             labels.append(label)
             part_of.append(part)
-    whole = load_files(files, {"class": labels, "part": part_of}, args.image_size, args)
+    whole = load_files(files, {"class": labels, "part": part_of}, spec.image_size, Reader.from_args(args, notes, spec))
     where = whole.factors.pop("part")
     train, val, test = (whole.take(where == part) for part in ("train", "val", "test"))
     if args.validation:  # validation images take the test set's place
         train, test = (train, val) if val else hold_out(train, "class")
         val = val.take(np.arange(0))
     train = train.sample(args.limit, args.seed)
-    data = Data(train, test, val, {"class": list(names)}, "class", labelled=train)
+    data = Data(train, test, val, {"class": list(names)}, "class", labelled=train, name=name, notes=notes)
     report_data(name, data)
     return data
 

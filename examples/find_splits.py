@@ -58,26 +58,23 @@ def parse_args(argv: common.Argv = None) -> common.Args:
         "--groups", type=common.number(int, 2, 100), metavar="K", help="one partition into K groups instead, by k-means"
     )
     parser.add_weights_flags(add)
-    parser.set_defaults(keep_unlabelled=True)
     return parser.parse(argv)
 
 
-@common.command
-def main(argv: common.Argv = None) -> None:
-    args = parse_args(argv)
-    common.check_out(args, "partitions.csv", "partition_*.png")
-    encoder = common.open_checkpoint(args.checkpoint, args)
-    data = common.load_data(common.with_flags(args, limit=None))  # --limit is for all splits together
+def search_folder(args: common.Args, output: common.Output) -> None:
+    encoder = common.open_candidates([args.checkpoint], args, output.notes)[0].encoder
+    everything = common.with_flags(args, limit=None)  # --limit is for all splits together
+    data = common.load_data(everything, encoder.spec, output.notes, keep_unlabelled=True)
     images = common.join_splits(list(data.splits.values()))  # nothing is trained, so nothing is held out
     images = images.take(images.rows.argsort()).sample(args.limit, args.seed)  # back in the files' order
     if args.groups and args.groups > len(images):
         raise common.UserError(f"--groups {args.groups} is more than the {len(images)} images.")
-    features = common.features(encoder, images, args, args.image_size, data.centre)  # N×D
+    features = common.features(encoder, images, args, centre=data.centre)  # N×D
     if common.rank() > 0:
         return
 
     common.seed(args.seed)
-    out = common.claim_out(args)
+    out = output.claim()
     data = common.Data(images, values=data.values)
     found: Iterable[tuple[Tensor, Tensor]]
     report: Callable[..., dict[str, object]]
@@ -93,6 +90,13 @@ def main(argv: common.Argv = None) -> None:
     common.write_partitions(out, images, torch.stack(sides, 1), torch.stack(firmness, 1))
     common.write_json(out / "results.json", {"partitions": reports})
     common.say(f"\nThe pictures and partitions.csv are in {out}")
+
+
+@common.command
+def main(argv: common.Argv = None) -> None:
+    args = parse_args(argv)
+    with common.Output(args, "partitions.csv", "partition_*.png") as output:
+        search_folder(args, output)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ It is for the CPU, and for batches that hold images of every subset: to copy the
 Digits are red or green at random. The method is never told so, and finds it: python minimal_ipirm.py
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import matplotlib.pyplot as plt
@@ -69,9 +69,6 @@ class Trained:
     model: nn.Module
     partitions: list[Tensor]
     projections: list[Tensor]  # those that each partition was found on
-
-    def __iter__(self) -> Iterator[list[Tensor]]:  # lets a caller write `partitions, projections = train(images)`
-        return iter((self.partitions, self.projections))
 
 
 def train(images: Tensor, search: Callable[[Tensor, Tensor], Tensor] | None = find_partition) -> Trained:

@@ -1,0 +1,154 @@
+"""A script as a command: checking its flags, and ending a mistake in one line."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import errno
+import functools
+import io
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from disentangled_io.base import Argv, UserError
+from disentangled_io.own_code import names_a_file
+
+_LARGEST_FLAG = 10**18  # it fits an int64, and its square fits a float32
+
+
+@contextmanager
+def as_command(argv: Argv) -> Iterator[None]:
+    """Inside a script's `main`, mistakes, a full disk and Ctrl-C end in one line and a non-zero status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe has no θ
+    try:
+        yield
+        if argv is None and dist.is_initialized():  # the process ends here, since no program called `main`
+            dist.barrier()  # rank 0 may still be drawing
+            dist.destroy_process_group()
+    except (Exception, KeyboardInterrupt) as error:
+        if int(os.environ.get("RANK", 0)):
+            time.sleep(3)  # a failure that all ranks share is reported once: torchrun ends us while we wait
+        if message := _explain(error):
+            raise SystemExit(f"error: {message}") from None
+        raise
+
+
+def command(main: Callable[[Argv], None]) -> Callable[..., None]:
+    """`as_command` as a decorator."""
+
+    @functools.wraps(main)
+    def guarded(argv: Argv = None) -> None:
+        with as_command(argv):
+            main(argv)
+
+    return guarded
+
+
+def _explain(error: BaseException) -> str | None:
+    """What to tell the user, or None if the error is a bug, which needs its traceback."""
+    kept = " ".join(getattr(error, "__notes__", ["Run it again."]))  # a trainer's `Run` adds how to go on
+    code = getattr(error, "errno", None)
+    if isinstance(error, KeyboardInterrupt):
+        return f"interrupted. {kept}"
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the device is out of memory. Lower --batch-size or --image-size, or use more GPUs."
+    if isinstance(error, MemoryError) or re.search("DefaultCPUAllocator|bad_alloc", str(error)):
+        return "the computer is out of memory. Lower --batch-size, --image-size, --limit or --workers."
+    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"the disk is full ({error}). Free some space. {kept}"
+    return str(error) if code or isinstance(error, UserError) else None
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type for an int or float in [low, high]."""
+    high = min(high, _LARGEST_FLAG)
+    wanted = "a whole number" if kind is int else "a number"
+
+    def convert(text: str) -> Any:
+        with suppress(ValueError):
+            if low <= kind(text) <= high:
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"needs {wanted} from {low} to {high:.10g}, not {text!r}")
+
+    return convert
+
+
+def own_code_or(*built_in: str) -> Callable[[str], str]:
+    """An argparse type for FILE.py:NAME, or one of the `built_in` names."""
+
+    def check(text: str) -> str:
+        if text in built_in or names_a_file(text):
+            return text
+        raise argparse.ArgumentTypeError(f"needs {' or '.join([*built_in, 'FILE.py:NAME'])}, not {text!r}")
+
+    return check
+
+
+class HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        silent = action.default is None or action.default is False or action.default == argparse.SUPPRESS
+        return (action.help or "") + ("" if silent else " (default: %(default)s)")
+
+
+def as_words(argv: Argv, parser: argparse.ArgumentParser) -> list[str]:
+    """The words of a command. The keywords of `fit` become flags, so that they get the same presets and checks."""
+    if not isinstance(argv, Mapping):
+        return list(sys.argv[1:] if argv is None else argv)
+    actions, words = parser._option_string_actions, []
+    for keyword, value in argv.items():
+        name = keyword.replace("_", "-")
+        flag = f"--{name}"
+        if flag not in actions or name == "help":
+            guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(flag, actions, 1))
+            raise UserError(f"{parser.prog} has no flag {flag}, so it takes no keyword {keyword}.{guess}")
+        if actions[flag].nargs == 0 and value in (True, False):
+            opposite = [f"--no-{name}"] if f"--no-{name}" in actions else []
+            words += [flag] if value else opposite
+        elif isinstance(value, list | tuple):
+            words += [flag, *map(str, value)]
+        elif value is not None:
+            words.append(f"{flag}={value}")
+    return words
+
+
+def choose_device(name: str, ranks: int) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if ranks > 1 and name not in ("cpu", "cuda"):
+        raise UserError("under torchrun each rank takes its own GPU: use --device cuda, and CUDA_VISIBLE_DEVICES.")
+    if not re.fullmatch(r"cuda(:\d+)?", name):
+        try:
+            torch.zeros(1, device=name).cpu()
+        except Exception as error:  # each backend raises its own kind
+            cause = str(error).split("\n")[0][:200]
+            raise UserError(f"PyTorch cannot use --device {name} here ({cause}). Try cpu, cuda or mps.") from None
+        return torch.device("cpu" if name.startswith("cpu") else name)
+
+    index = int(name.removeprefix("cuda").lstrip(":") or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"there is no device cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPU(s). "
+            "Use --device cpu, or no more ranks than GPUs."
+        )
+    torch.cuda.set_device(index)
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", index)
+
+
+def why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return "This torch was built without CUDA. Install one with it, or pass --device cpu or mps."
+    return (
+        f"This torch needs a GPU and a driver for CUDA {torch.version.cuda}, and found none. If nvidia-smi shows an "
+        "older CUDA version, install a torch that was built for that one. To train here, pass --device cpu."
+    )
