@@ -10,6 +10,7 @@ Row i of each array describes the same image, and the rows run through train, va
   factor_NAME   N values of each other known factor: text, or numbers if it is continuous; "" or NaN if unknown
 
   python embed.py --checkpoint runs/photos --dataset photos/
+  python embed.py --checkpoint runs/photos --dataset query.jpg
   python embed.py --checkpoint hf:facebook/dinov2-small --dataset photos/ --labels labels.csv
   torchrun --nproc_per_node=4 embed.py --checkpoint runs/stl10 --dataset stl10
 """

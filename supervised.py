@@ -88,11 +88,10 @@ def learning_rate(epoch: int, args: Args) -> float:
 
 
 def train(args: Args, data: common.Data) -> common.Trained:
-    if not (data.label and data.labelled and data.test):
-        raise common.UserError(f"{args.dataset} has no labelled classes to learn and to score. Use a folder per class.")
-    label, test = data.label, data.test
+    if not (data.label and data.labelled):
+        raise common.UserError(f"{args.dataset} has no labelled classes to learn. Use a folder per class.")
+    labels = torch.from_numpy(data.labelled.factors[data.label]).to(args.device)
     data = replace(data, train=data.labelled)
-    labels = torch.from_numpy(data.train.factors[label]).to(args.device)
 
     common.seed(args.seed)
     model = Classifier(common.Encoder.from_args(args), len(data.classes))
@@ -119,12 +118,20 @@ def train(args: Args, data: common.Data) -> common.Trained:
             run.log_epoch(epoch, scores)
             run.save_checkpoint()
 
-        features = common.features(model.encoder, test, args, centre=data.centre)
-        truth = torch.from_numpy(test.factors[label])
-        head = common.top_k(model.head(features.to(args.device)), truth, "head")
         scores = common.probe(model.encoder, data, args)
-        results = run.write_results(scores | {"accuracy": head["head_top1"], "accuracy_top5": head["head_top5"]})
+        results = run.write_results(score_head(model, data, args) | scores)
     return common.Trained(model.eval(), results, run.out, data)
+
+
+def score_head(model: Classifier, data: common.Data, args: Args) -> dict[str, float]:
+    """The trained classifier's own scores. "accuracy" is the mean per class, or top-1 on a paper's data set."""
+    if not (data.label and data.test):
+        return {}
+    features = common.features(model.encoder, data.test, args, centre=data.centre)
+    truth = torch.from_numpy(data.test.factors[data.label])
+    scores = common.accuracies(model.head(features.to(args.device)), truth, "head", data.test.groups)
+    headline = scores["head_top1" if data.published else "head_mean_per_class"]
+    return scores | {"accuracy": headline, "accuracy_top5": scores["head_top5"]}
 
 
 # ---- Flags and presets -----------------------------------------------------------------------------------------------

@@ -25,6 +25,7 @@ A file imports only from those above it, and none imports common.py.
   older          all that older releases need
   checkpoints    from --checkpoint, --init or --resume to a Checkpoint
   loading        from the data flags to a Data
+  scores         accuracies and their intervals
   plots          figures
   health         a run's settings, effective rank and neighbours
   runs           a trainer's folder

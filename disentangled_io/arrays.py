@@ -8,50 +8,56 @@ import os
 import tokenize
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from disentangled_io.base import Notes, UserError, listing
+from disentangled_io.base import FORMAT, UserError, listing
 from disentangled_io.files import cached_images, cached_json, content_key, reading
-from disentangled_io.images import MAX_IMAGE_SIZE, is_mask
-from disentangled_io.labels import decode_bytes, encode_class, encode_factors
+from disentangled_io.images import MAX_IMAGE_SIZE, is_mask, is_white_drawing
+from disentangled_io.labels import Column, Labels, read_column
+from disentangled_io.reader import Reader
 from disentangled_io.splits import Data, Split
 
 DSPRITES_FACTORS = ("colour", "shape", "scale", "orientation", "x", "y")
 
 
-def read_arrays(path: Path, notes: Notes, kind: type[Npz] | None = None) -> Data:
+def read_arrays(path: Path, reader: Reader, kind: type[Npz] | None = None) -> Data:
     """A .npz with x_train, y_train, x_test and y_test, or with images and optional labels and factors."""
     with open_npz(path) as file:
-        arrays = (kind or Npz)(file, path, notes)
-        keys = _image_keys(arrays)
-        stores = {part: arrays.images(key) for part, key in keys.items()}
+        arrays = (kind or Npz)(file, path, reader)
+        stores = arrays.stores()
         counts = {part: len(store) for part, store in stores.items()}
-        keras = keys["train"].lower() == "x_train"
-        factors, values = _array_classes(arrays, counts, keras)
-        if not keras:
-            more_factors, more_values = encode_factors(_array_factors(arrays, counts, taken=list(factors)))
-            factors, values = factors | more_factors, values | more_values
-        where = None if keras else _array_split(arrays, counts)
+        by_split = bool(arrays.find(*_keys("x", "train")))
+        labels = _array_classes(arrays, counts, by_split)
+        for name, column in {} if by_split else _array_factors(arrays, counts, taken=list(labels.factors)).items():
+            labels.add(name, arrays.column(column, name, f"the factor `{name}` in {path}"))
+        where = None if by_split else _array_split(arrays, counts)
         arrays.remark_on_unused()
 
     splits, start = {}, 0
     for part, store in stores.items():
-        splits[part] = Split.of(store, {name: column[start : start + len(store)] for name, column in factors.items()})
+        factors = {name: column[start : start + len(store)] for name, column in labels.factors.items()}
+        splits[part] = replace(Split.of(store, factors), array=part)
         start += len(store)
     if where is not None:
         splits = {part: splits["train"].take(where == part) for part in ("train", "val", "test")}
-    return Data(splits["train"], splits.get("test"), splits.get("val"), values)
+    return Data(splits["train"], splits.get("test"), splits.get("val"), labels.values)
+
+
+def _keys(kind: str, part: str) -> tuple[str, str]:
+    """The keys of a split's images ("x") or labels ("y"), as Keras and as MedMNIST have them."""
+    return f"{kind}_{part}", f"{part}_{'images' if kind == 'x' else 'labels'}"
 
 
 class Npz:
     """An open .npz that finds keys in any letter case, and remembers which were asked for."""
 
-    def __init__(self, file: Any, path: Path, notes: Notes) -> None:
-        self.file, self.path, self.notes = file, path, notes
+    def __init__(self, file: Any, path: Path, reader: Reader) -> None:
+        self.file, self.path, self.reader = file, path, reader
         self.keys: list[str] = list(file.files)
         self.used: set[str] = set()
 
@@ -63,8 +69,13 @@ class Npz:
         self.used.update(present)
         return present[0] if present else None
 
-    def images(self, key: str) -> np.ndarray:
-        return npz_images(self.path, key, self.notes)
+    def stores(self) -> dict[str, np.ndarray]:
+        """The images of each of "train", "val" and "test" that has an array of them."""
+        train = self.find(*_keys("x", "train"), "images", "imgs")
+        if not train:
+            raise UserError(f"{self.path} has no `images`, `imgs` or `x_train`. It has: {listing(self.file.files)}.")
+        keys = {"train": train, "val": self.find(*_keys("x", "val")), "test": self.find(*_keys("x", "test"))}
+        return {part: npz_images(self.path, key, self.reader) for part, key in keys.items() if key}
 
     def rows(self, key: str, count: int) -> np.ndarray:
         """A matrix with a row per image."""
@@ -73,7 +84,7 @@ class Npz:
             raise UserError(f"`{key}` in {self.path} has shape {array.shape}, but there are {count} images.")
         if array.dtype.kind not in "buifSU":
             raise UserError(f"`{key}` in {self.path} holds {array.dtype}. Save it as real numbers or strings.")
-        return decode_bytes(array).reshape(count, -1)
+        return _decode_bytes(array).reshape(count, -1)
 
     def labels(self, key: str, count: int) -> np.ndarray:
         array = self.rows(key, count)
@@ -83,64 +94,50 @@ class Npz:
             return array.argmax(1)
         raise UserError(f"`{key}` in {self.path} has several columns, which is ambiguous. Name them `factors`.")
 
-    def classes(self, labels: Sequence[np.ndarray]) -> tuple[np.ndarray, list[str]]:
-        """Class numbers and names, from the labels of the training images and then of each held-out part."""
-        column = np.concatenate(_one_kind(labels, self.path))
-        codes, names = encode_class(column, np.ones(len(column), bool), f"the labels in {self.path}")
-        count = len(labels[0])
-        trained, held_out = set(codes[:count]), set(codes[count:]) - {-1}
-        if held_out and not held_out & trained:
-            raise UserError(
-                f"in {self.path}, the held-out images share no label with the training images. Label them alike."
-            )
-        return codes, names
+    def column(self, values: np.ndarray, name: str, where: str) -> Column:
+        return read_column(values, name, where, self.reader)
 
     def strings(self, name: str) -> list[str]:
         key = self.find(name)
-        return decode_bytes(npz_array(self.file, key, self.path)).astype(str).ravel().tolist() if key else []
+        return _decode_bytes(npz_array(self.file, key, self.path)).astype(str).ravel().tolist() if key else []
 
     def remark_on_unused(self) -> None:
         if unused := [key for key in self.file.files if key not in self.used]:
-            self.notes.add(
+            self.reader.notes.add(
                 f"Leaving out these arrays of {self.path}, whose names mean nothing here: {listing(unused)}."
             )
 
 
-def _image_keys(arrays: Npz) -> dict[str, str]:
-    """The array of images for each of "train", "val" and "test" that has one."""
-    train = arrays.find("x_train", "images", "imgs")
-    if not train:
-        raise UserError(f"{arrays.path} has no `images`, `imgs` or `x_train`. It has: {listing(arrays.file.files)}.")
-    keys = {"train": train, "val": arrays.find("x_val"), "test": arrays.find("x_test")}
-    return {part: key for part, key in keys.items() if key}
+def _decode_bytes(array: np.ndarray) -> np.ndarray:
+    return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
 
 
-def _array_classes(
-    arrays: Npz, counts: Mapping[str, int], keras: bool
-) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
-    """The factor "class" over all parts, one after another, and its names. Both are empty if there are no labels."""
+def _array_classes(arrays: Npz, counts: Mapping[str, int], by_split: bool) -> Labels:
+    """The factor "class" over all parts, one after another, if there are labels."""
     path = arrays.path
-    keys = {part: arrays.find(f"y_{part}") for part in counts if keras or part != "train"}
-    if not keras:
-        keys = {"train": arrays.find("labels", "y_train"), **keys}
+    keys = {part: arrays.find(*_keys("y", part)) for part in counts}
+    if not by_split:
+        keys["train"] = arrays.find("labels", "y_train")
     if not keys["train"]:
-        if stray := (keras and arrays.find("labels", "factors")) or next(filter(None, keys.values()), None):
+        if stray := (by_split and arrays.find("labels", "factors")) or next(filter(None, keys.values()), None):
             raise UserError(f"{path} has `{stray}` but no `y_train`, which is ambiguous.")
-        return {}, {}
+        return Labels()
     if missing := [part for part, key in keys.items() if not key]:
         raise UserError(f"{path} has no `y_{missing[0]}` for its `x_{missing[0]}`. Add it, or remove both.")
 
-    codes, names = arrays.classes([arrays.labels(str(key), counts[part]) for part, key in keys.items()])
+    parts = _one_kind([arrays.labels(str(key), counts[part]) for part, key in keys.items()], path)
+    codes, names = arrays.column(np.concatenate(parts), "class", f"the labels in {path}")
+    assert names is not None
+    trained, held_out = set(codes[: counts["train"]]), set(codes[counts["train"] :]) - {-1}
+    if held_out and not held_out & trained:
+        raise UserError(f"in {path}, the held-out images share no label with the training images. Label them alike.")
+
     given = arrays.strings("class_names")
     if given and all(name.isdecimal() and int(name) < len(given) for name in names):
         names = [given[int(name)] for name in names]
     elif given and not set(names) <= set(given):
-        arrays.notes.add(f"Leaving out `class_names` of {path}: the labels are not positions in it.")
-
-    held_out, trained = set(codes[counts["train"] :]) - {-1}, set(codes[: counts["train"]])
-    if unseen := [names[code] for code in sorted(held_out - trained)]:
-        arrays.notes.add(f"Some held-out images of {path} are of classes that training lacks: {listing(unseen)}.")
-    return {"class": codes}, {"class": names}
+        arrays.reader.notes.add(f"Leaving out `class_names` of {path}: the labels are not positions in it.")
+    return Labels({"class": codes}, {"class": names})
 
 
 def _one_kind(labels: Sequence[np.ndarray], path: Path) -> Sequence[np.ndarray]:
@@ -233,9 +230,7 @@ def _open_member(file: Any, key: str, path: Path) -> Iterator[tuple[IO[bytes], _
         yield stream, header
 
 
-def npz_images(
-    path: Path, key: str, notes: Notes, in_memory: int = 64 << 20, any_fourth_band: bool = False
-) -> np.ndarray:
+def npz_images(path: Path, key: str, reader: Reader, in_memory: int = 64 << 20) -> np.ndarray:
     """An image array as N×H×W×C uint8. It is read in blocks, so a large one is never whole in memory."""
     what = f"`{key}` in {path}"
     with open_npz(path) as file, _open_member(file, key, path) as (_, header):
@@ -245,19 +240,21 @@ def npz_images(
     def look() -> dict[str, Any]:
         return _survey_array(_image_blocks(path, key), what)
 
-    survey = cached_json(content_key([path], key, "survey"), look) if large else look()
+    survey = cached_json(content_key([path], key, "survey", FORMAT), look) if large else look()
     low, high = survey["low"], survey["high"]
     if low < -0.001 or high > 255.001 or (header.dtype.kind == "f" and 1.001 < high < 8):
         raise UserError(f"{what} runs from {low:g} to {high:g}, which is ambiguous. Scale it to 0-1 or 0-255.")
     white = 1 if high <= 1.001 else 255
-    if not (survey["masked"] or any_fourth_band):
+    if white == 255 and survey["dark"] > header.shape[0] / 2 and not reader.published:
+        raise UserError(f"most images of {what} run from 0 to 1, and would be blank beside its {high:g}. Clip those.")
+    if not (survey["masked"] or reader.published):
         raise UserError(f"{what} has a fourth band that is not plainly transparency. Keep the three that you need.")
-    notes.add(f"{what} is {header.dtype} from {low:g} to {high:g}. White is {white}.")
+    reader.notes.add(f"{what} is {header.dtype} from {low:g} to {high:g}. White is {white}.")
 
     def blocks() -> Iterator[np.ndarray]:
-        return (_to_uint8(block, white) for block in _image_blocks(path, key))
+        return (_to_uint8(block, white, reader.published) for block in _image_blocks(path, key))
 
-    return cached_images(content_key([path], key), blocks) if large else np.concatenate(list(blocks()))
+    return cached_images(content_key([path], key, reader.published), blocks) if large else np.concatenate([*blocks()])
 
 
 def _check_image_array(header: _Header, what: str) -> None:
@@ -293,24 +290,27 @@ def _image_blocks(path: Path, key: str) -> Iterator[np.ndarray]:
 
 
 def _survey_array(blocks: Iterable[np.ndarray], what: str) -> dict[str, Any]:
-    """The range of the values, and whether a fourth band, if there is one, is a mask."""
-    low, high, masked = math.inf, -math.inf, True
+    """The range of the values, how many images are lit but stay within 1, and whether any fourth band is a mask."""
+    low, high, dark, masked = math.inf, -math.inf, 0, True
     for block in blocks:
-        least, most = float(block.min()), float(block.max())
+        peaks = block.max((1, 2, 3))
+        least, most = float(block.min()), float(peaks.max())
+        dark += int(np.sum((peaks > 0) & (peaks <= 1.001)))
         if not (math.isfinite(least) and math.isfinite(most)):
             raise UserError(f"{what} holds NaN or infinite pixels. Remove those images.")
         low, high = min(low, least), max(high, most)
         if block.shape[3] == 4:
             masked &= is_mask(block[..., 3], 1 if high <= 1.001 else 255)
-    return {"low": low, "high": high, "masked": masked}
+    return {"low": low, "high": high, "dark": dark, "masked": masked}
 
 
-def _to_uint8(block: np.ndarray, white: int) -> np.ndarray:
+def _to_uint8(block: np.ndarray, white: int, always_white: bool) -> np.ndarray:
     if block.dtype.kind == "f":
         block = (block.astype(np.float32) * (255 // white)).round().clip(0, 255)
     else:
         block = block.astype(np.uint8) * (255 // white)
-    if block.shape[3] == 4:  # lay it over white
+    if block.shape[3] == 4:
+        background = np.where(is_white_drawing(block) & (not always_white), 0.0, 255.0).reshape(-1, 1, 1, 1)
         colour, opacity = block[..., :3], block[..., 3:] / 255
-        block = (255 - (255.0 - colour) * opacity).round()
+        block = (background - (background - colour) * opacity).round()
     return block.astype(np.uint8)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 Args = argparse.Namespace
 Argv = Sequence[str] | Mapping[str, Any] | None  # a command's words, `fit`'s keywords, or None for sys.argv
 T = TypeVar("T")
-FORMAT = 3  # of checkpoint.pt and the files beside it
+FORMAT = 4  # of checkpoint.pt and the files beside it
 
 
 class UserError(Exception):

@@ -96,7 +96,11 @@ def resumed_run(args: Args) -> Checkpoint | None:
     if not vars(args).get("resume"):
         return None
     folder = run_folder(args)
-    return read_run(folder, args.script) if (folder / "checkpoint.pt").exists() else None
+    if not (folder / "checkpoint.pt").exists():
+        return None
+    run = read_run(folder, args.script)
+    run.saved.pop("optimizer", None)  # `RunFolder` reads that again, once it holds the lock
+    return run
 
 
 def initial_checkpoint(args: Args, notes: Notes) -> Checkpoint:

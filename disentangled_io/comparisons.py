@@ -97,7 +97,7 @@ def report_transfer(out: Path, runs: Sequence[dict[str, Any]], protocol: str, co
         summary, text = runs[0], _table_of_one(runs[0], protocol, column)
     else:
         methods = {method: _transfer_over_seeds(own) for method, own in by_method(runs).items()}
-        summary, text = {"methods": methods, "runs": runs}, _table_of_methods(methods, protocol)
+        summary, text = {"methods": methods, "runs": runs}, _table_of_methods(methods, runs, protocol)
     write_json(out / "results.json", summary)
     write_text(out / "table.txt", text + "\n")
     say(f"\n{text}\n\nResults are in {out}")
@@ -110,19 +110,26 @@ def _transfer_over_seeds(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _table_of_one(run: dict[str, Any], protocol: str, column: str) -> str:
-    rows: list[list[Any]] = [[column, "metric", protocol, ""]]
+    rows = [[column, "metric", protocol]]
     for name, result in run["datasets"].items():
-        interval = f"± {result['ci95']:.4f}" if result.get("ci95") else ""
-        rows.append([name, result["metric"], result["accuracy"], interval])
+        rows.append([name, result["metric"], plus_minus(result["accuracy"], result["ci95"])])
     if len(run["datasets"]) > 1:
-        rows.append(["average", "", run["accuracy"], ""])
-    return table(rows)
+        rows.append(["average", "", plus_minus(run["accuracy"], None)])
+    return f"{table(rows)}\n± is a 95% interval, from the number of test images or episodes."
 
 
-def _table_of_methods(methods: dict[str, dict[str, Any]], protocol: str) -> str:
-    names = list(next(iter(methods.values()))["datasets"])
-    rows = [[protocol, "runs", *names, "average"]]
-    for method, row in methods.items():
-        scores = [*row["datasets"].values(), row]
-        rows.append([method, row["runs"], *(plus_minus(s["accuracy"], s["accuracy_std"]) for s in scores)])
-    return table(rows if len(names) > 1 else [row[:-1] for row in rows])
+def _table_of_methods(methods: dict[str, dict[str, Any]], runs: Sequence[dict[str, Any]], protocol: str) -> str:
+    """A row for each run, and above those of one method their mean."""
+    first = runs[0]["datasets"]
+    rows = [[protocol, "runs", *first, "average"]]
+    for method, own in by_method(runs).items():
+        if len(own) > 1:
+            means = [*methods[method]["datasets"].values(), methods[method]]
+            rows.append([method, len(own), *(f"{s['accuracy']:.3f} (sd {s['accuracy_std']:.3f})" for s in means)])
+        for run in own:
+            cells = [plus_minus(result["accuracy"], result["ci95"]) for result in run["datasets"].values()]
+            name = [f"  {run['source']}", ""] if len(own) > 1 else [method, 1]
+            rows.append([*name, *cells, plus_minus(run["accuracy"], None)])
+    metrics = listing(list(dict.fromkeys(result["metric"] for result in first.values())))
+    legend = f"The metric is {metrics}. ± is a run's 95% interval, and sd the deviation over a method's runs."
+    return f"{table(rows if len(first) > 1 else [row[:-1] for row in rows])}\n{legend}"

@@ -19,10 +19,12 @@ from PIL import Image
 
 from disentangled_io.arrays import read_arrays
 from disentangled_io.base import UserError, bar
+from disentangled_io.decoding import load_files
 from disentangled_io.downloads import locate, unpack
 from disentangled_io.files import cached_images, content_key, reading
-from disentangled_io.folders import Classes, class_folders, load_classes, load_folder
-from disentangled_io.labels import encode_factors
+from disentangled_io.folders import Classes, class_folders, flatten, folder_labels, load_folder, load_labelled
+from disentangled_io.images import IMAGE_SUFFIXES
+from disentangled_io.labels import number_values
 from disentangled_io.reader import Reader
 from disentangled_io.splits import Data, Split, hold_out
 
@@ -140,7 +142,7 @@ def load_cifar(name: str, reader: Reader) -> Data:
     folder = Path(reader.data_dir).expanduser() / name
     if (folder / "train").is_dir():
         reader.notes.add(f"Reading {name} from the image folder {folder}")
-        return load_folder(folder, reader)
+        return replace(load_folder(folder, reader), by_name=False)
     if name == "cifar10":
         meta = locate(reader.data_dir, "batches.meta", ("cifar-10-batches-py",), *SOURCES[name])
         train, test, prefix = [f"data_batch_{i}" for i in range(1, 6)], ["test_batch"], ""
@@ -193,7 +195,7 @@ def load_stl10(reader: Reader) -> Data:
 def load_dsprites(reader: Reader) -> Data:
     url, md5 = SOURCES["dsprites"]
     data = read_arrays(
-        locate(reader.data_dir, url.rsplit("/", 1)[-1], ("dsprites", "dsprites-dataset"), url, md5), reader.notes
+        locate(reader.data_dir, url.rsplit("/", 1)[-1], ("dsprites", "dsprites-dataset"), url, md5), reader
     )
     data.train.factors.pop("colour", None)  # always white
     return data
@@ -217,9 +219,9 @@ def load_shapes3d(reader: Reader, count: int | None = 100_000) -> Data:
                 wanted = rows[(rows >= start) & (rows < start + step)]
                 yield images[start : start + step][wanted - start]
 
-        factors, values = encode_factors(dict(zip(names, levels, strict=True)))
-        whole = Split.of(cached_images(content_key([path], len(rows)), blocks), factors)
-    return Data(*hold_out(whole, share=0.1), None, values)
+        labels = number_values(dict(zip(names, levels, strict=True)))
+        whole = Split.of(cached_images(content_key([path], len(rows)), blocks), labels.factors)
+    return Data(*hold_out(whole, share=0.1), None, labels.values)
 
 
 def load_cars3d(reader: Reader) -> Data:
@@ -239,10 +241,10 @@ def load_cars3d(reader: Reader) -> Data:
             yield np.array([Image.fromarray(view).resize((64, 64), Image.Resampling.LANCZOS) for view in views])
 
     car, elevation, azimuth = np.indices((len(paths), 4, 24)).reshape(3, -1)
-    factors, values = encode_factors({"elevation": elevation, "azimuth": azimuth, "object": car})
+    labels = number_values({"elevation": elevation, "azimuth": azimuth, "object": car})
     if len(paths) != 183:
         reader.notes.add(f"{first.parent} holds {len(paths)} cars; the whole of Cars3D has 183.")
-    return Data(Split.of(cached_images(content_key(paths), blocks), factors), values=values)
+    return Data(Split.of(cached_images(content_key(paths), blocks), labels.factors), values=labels.values)
 
 
 def load_sprites(reader: Reader) -> Data:
@@ -269,15 +271,15 @@ def load_sprites(reader: Reader) -> Data:
                 rows += [(*file["labels"][:].ravel(), i, character)] * len(file[animation])
     *columns, characters = np.array(rows, np.int64).T
     names = ("sex", "body", "armour", "hair", "arms", "greaves", "weapon", "animation")
-    factors, values = encode_factors(dict(zip(names, columns, strict=True)))
-    whole = Split.of(cached_images(content_key(paths.values()), blocks), factors)
+    labels = number_values(dict(zip(names, columns, strict=True)))
+    whole = Split.of(cached_images(content_key(paths.values()), blocks), labels.factors)
     with reading(index):  # it counts characters from 1, and the file names from 0
         test, val = (np.isin(characters + 1, loadmat(index)[key]) for key in ("testidx", "validx"))
     if len(paths) != 672:
         reader.notes.add(f"{index.parent} holds {len(paths)} characters; the whole of Sprites has 672.")
     if not (test | val).any():
         test = characters == characters.max()
-    return Data(whole.take(~test & ~val), whole.take(test), whole.take(val), values)
+    return Data(whole.take(~test & ~val), whole.take(test), whole.take(val), labels.values)
 
 
 def load_imagenet(name: str, reader: Reader) -> Data:
@@ -304,8 +306,10 @@ def load_imagenet(name: str, reader: Reader) -> Data:
             parts[part] = {wnid: files for wnid, files in classes.items() if wnid in IMAGENET100}
     if not parts["train"]:
         raise UserError(f"{root / 'imagenet'} holds none of the class folders of {name}, such as {IMAGENET100[0]}.")
-    data = load_classes(parts, (reader.image_size or 224) * 8 // 7, reader)
-    return data if reader.framing else replace(data, centre=7 / 8)
+    paths, part_of, folders = flatten(root, parts)
+    home = Path(os.path.commonpath([os.path.abspath(path) for path in (paths[0], paths[-1])]))
+    data = load_labelled(home, paths, part_of, folder_labels(folders), reader, (reader.image_size or 224) * 8 // 7)
+    return replace(data, by_name=False, centre=1.0 if reader.framing else 7 / 8)
 
 
 def _sort_imagenet_val(paths: Sequence[str], kit: Path) -> Classes:
@@ -339,12 +343,17 @@ DATASETS: dict[str, Callable[[Reader], Data]] = {
 }
 
 
+def is_published(dataset: str) -> bool:
+    """Does it keep its paper's protocol? Our two sets of small digits are scored as a user's own data are."""
+    return dataset.lower() in DATASETS.keys() - {"cdigits", "palette"}
+
+
 def default_data_dir() -> str:
     return os.environ.get("IPIRM_DATA") or "data"
 
 
 def read_dataset(reader: Reader) -> Data:
-    """A named data set, a folder or a .npz, with the splits that it comes with."""
+    """A named data set, a folder, a .npz or one image, with the splits that it comes with."""
     name, path = reader.dataset.lower(), Path(reader.dataset).expanduser()
     if name not in ("cdigits", "cmnist") and (reader.colour_bias, reader.test_colour_bias) != (None, None):
         raise UserError("--colour-bias and --test-colour-bias apply only to cdigits and cmnist.")
@@ -353,9 +362,11 @@ def read_dataset(reader: Reader) -> Data:
     if name in DATASETS:
         return DATASETS[name](reader)
     if path.is_dir():
-        return replace(load_folder(path, reader), by_name=True)
+        return load_folder(path, reader)
     if path.is_file() and path.suffix.lower() == ".npz":
-        return read_arrays(path, reader.notes)
+        return read_arrays(path, reader)
+    if path.is_file() and path.name.lower().endswith(IMAGE_SUFFIXES):
+        return Data(load_files([str(path)], {}, reader))
     if path.exists():
         raise UserError(f"{path} is neither a folder nor a .npz file. If it is an archive, unpack it first.")
     guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, DATASETS, 1))

@@ -56,7 +56,10 @@ class FeatureCache:
         for value in (*self.encoder.state_dict().values(), outputs):
             digest.update(value.cpu().numpy().tobytes())
         if isinstance(split.store, ImageFiles):  # their checksums are known, and they can be decoded in other ways
-            digest.update(repr((split.store.framing, split.store.white)).encode() + split.checksums().tobytes())
+            digest.update(
+                repr((split.store.framing, split.store.white, split.store.always_white)).encode()
+                + split.checksums().tobytes()
+            )
         else:
             for rows in np.array_split(split.rows, len(split) // 256 + 1):
                 digest.update(np.ascontiguousarray(split.store[rows]).data)

@@ -86,9 +86,9 @@ def fingerprint(paths: Iterable[Path | str], *extra: Any) -> str:
     return digest.hexdigest()[:24]
 
 
-def checksum64(content: bytes | memoryview) -> int:
-    """Between a million images and another million, 64 bits make a false match in one run of 18 million."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+def checksum64(digest: Any) -> int:
+    """64 bits of a hashlib hash. Between a million images and another, one run in 18 million has a false match."""
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
 
 
 def file_checksum(path: Path, algorithm: str = "md5") -> str:
@@ -124,10 +124,12 @@ def cached_json(key: str, compute: Callable[[], Any]) -> Any:
         return json.loads(path.read_text())
 
 
-def cached_images(key: str, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
-    """The N×H×W×C uint8 images that `blocks()` yields, written to the cache once and memory-mapped."""
+def cached_images(key: str, blocks: Callable[[], Iterable[np.ndarray]], rebuild: bool = False) -> np.ndarray:
+    """The uint8 images that `blocks()` yields, written to the cache once and memory-mapped."""
     with cache_entry(f"{key}.uint8") as path:
         record = path.with_suffix(".shape")
+        if rebuild:
+            record.unlink(missing_ok=True)
         with suppress(OSError, ValueError):  # absent or cut short: build it
             return np.memmap(path, np.uint8, "r", shape=tuple(json.loads(record.read_text())))
         shape = [0]

@@ -10,24 +10,24 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from disentangled_io.base import Notes, UserError, listing
-from disentangled_io.decoding import load_files, stored_size
+from disentangled_io.decoding import load_files
 from disentangled_io.files import reading, script_of
 from disentangled_io.images import IMAGE_SUFFIXES
-from disentangled_io.labels import Labels
+from disentangled_io.labels import Labels, likeness
 from disentangled_io.reader import Reader
 from disentangled_io.splits import ROLES, Data, is_known
-from disentangled_io.tables import read_table, table_labels
+from disentangled_io.tables import read_table, split_heading, table_labels, take_splits
 
 LITTER = {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
 _OUR_OUTPUT = re.compile(  # what would pass for images in a folder that one of our scripts wrote to
     r"(curves|neighbours|reconstructions|samples|traversals|tsne|maps|contexts|filters)\.png"
     r"|(partition|transfer|maps)_\d+\.png|tensorboard"
 )
+_OTHER_ROLES = dict(eval="val", evaluation="val", dev="val", holdout="test", heldout="test")
 Classes = dict[str, list[str]]  # image files by the name of their class folder; "" for those that are in none
 
 
@@ -73,36 +73,54 @@ def class_folders(folder: Path) -> dict[str, list[str]]:
 
 def load_folder(root: Path, reader: Reader) -> Data:
     """A flat folder, a folder per class, or either of those under train/, val/ and test/."""
-    return load_layout(root, find_parts(root, reader.notes), reader)
-
-
-def load_layout(root: Path, parts: Mapping[str, Classes], reader: Reader, with_table: Any = None) -> Data:
-    if not parts["train"]:
-        raise UserError(f"{root} holds no training images. Looked for {' '.join(IMAGE_SUFFIXES)}.")
-    parts = dict(sorted(parts.items(), reverse=True))
+    folder, top = unwrap(root, ())
+    roles = _with_siblings(folder, top, split_folders(folder, top))
+    parts = find_parts(folder, top, roles, reader.notes)
+    paths, part_of, folders = flatten(root, parts)
     if reader.label_table:
-        paths, part_of, _ = _flatten(parts)
-        names = [Path(path).relative_to(root).as_posix() for path in paths]
-        data = (with_table or _load_with_table)(paths, names, part_of, reader)
+        table = read_table(Path(reader.label_table).expanduser(), relative_names(paths, root), reader.notes)
+        part_of = take_splits(table, split_heading(table), part_of)
+        labels = table_labels(table, reader)
     else:
-        data = load_classes(parts, None, reader)
-    if data.train.files:  # which all its splits share
-        data.train.files.root = os.path.abspath(root)
-    return data
+        if not reader.exact_labels:
+            _refuse_other_spellings(root, set(folders), set(parts["train"]))
+        labels = folder_labels(folders)
+    return load_labelled(root, paths, part_of, labels, reader)
 
 
-def find_parts(root: Path, notes: Notes) -> dict[str, Classes]:
-    """The classes of each of "train", "val" and "test" that `root` has."""
-    folder, top = _unwrap(root, ())
-    roles = _split_folders(folder, top)
+def relative_names(paths: Sequence[str], root: Path) -> list[str]:
+    return [Path(path).relative_to(root).as_posix() for path in paths]
+
+
+def find_parts(folder: Path, top: Classes, roles: Mapping[str, str], notes: Notes) -> dict[str, Classes]:
+    """The classes of each of "train", "val" and "test". `roles` says which of the folders `top` each one is."""
     if not roles:
         _remark_on_lookalikes(folder, top, notes)
         return {"train": top}
     if others := [name or "loose images" for name in top if name not in roles.values()]:
         notes.add(f"Leaving out what lies beside the train and test folders: {listing(others)}.")
-    _, train = _unwrap(_folder_of(folder, top[roles["train"]]), ())
+    _, train = unwrap(_folder_of(folder, top[roles["train"]]), ())
     held_out = {part: _folder_of(folder, top[name]) for part, name in roles.items() if part != "train"}
-    return {"train": train} | {part: _unwrap(path, train)[1] for part, path in held_out.items()}
+    return {"train": train} | {part: unwrap(path, train)[1] for part, path in held_out.items()}
+
+
+def _with_siblings(folder: Path, top: Classes, roles: dict[str, str]) -> dict[str, str]:
+    """A folder beside the training folder that has its class folders is a split too, and never a class."""
+    trains = [name for name in top if _role(name) == "train"]
+    train = roles.get("train") or min(trains, key=len, default=None)
+    if not train:
+        return roles
+    classes = set(unwrap(_folder_of(folder, top[train]), ())[1]) - {""}
+    for name in [name for name in top if name and name != train and name not in roles.values()]:
+        if classes & set(unwrap(_folder_of(folder, top[name]), classes)[1]):
+            role = _role(name) or _OTHER_ROLES.get(re.sub("[^a-z]", "", name.lower()))
+            if role in (None, "train", *roles):
+                raise UserError(
+                    f"in {folder}, {name} has the class folders of {train}, so it is no class. If it is a split, "
+                    "name it val or test. Otherwise move it away."
+                )
+            roles = {**roles, "train": train, str(role): name}
+    return roles
 
 
 def _folder_of(parent: Path, files: Sequence[str]) -> Path:
@@ -110,7 +128,7 @@ def _folder_of(parent: Path, files: Sequence[str]) -> Path:
     return parent / Path(files[0]).relative_to(parent).parts[0]
 
 
-def _unwrap(folder: Path, class_names: Iterable[str]) -> tuple[Path, Classes]:
+def unwrap(folder: Path, class_names: Iterable[str]) -> tuple[Path, Classes]:
     """Step into a lone folder of folders, as unpacking an archive leaves, unless it is one of `class_names`."""
     classes = class_folders(folder)
     if len(classes) != 1 or "" in classes or set(classes) <= set(class_names):
@@ -120,11 +138,11 @@ def _unwrap(folder: Path, class_names: Iterable[str]) -> tuple[Path, Classes]:
     if ROLES.get(name.lower()) in ("val", "test") and not class_names and name != folder.name:
         return folder, classes  # held-out images never become the training set
     if name == folder.name or any(Path(file).parent != inner for file in files):
-        return _unwrap(inner, class_names)
+        return unwrap(inner, class_names)
     return folder, classes
 
 
-def _split_folders(folder: Path, top: Classes) -> dict[str, str]:
+def split_folders(folder: Path, top: Classes) -> dict[str, str]:
     """Which of the folders `top` is "train", "val" and "test". It is empty if they are classes instead."""
     exact = [name for name in top if name.lower() in ROLES]
     named = exact if len(exact) > 1 else [name for name in top if _role(name)]
@@ -173,71 +191,68 @@ def _remark_on_lookalikes(folder: Path, classes: Classes, notes: Notes) -> None:
 # ---- From labels onwards, class folders and tables are alike ---------------------------------------------------------
 
 
-def load_classes(parts: Mapping[str, Mapping[str, list[str]]], size: int | None, reader: Reader) -> Data:
-    """Data from {"train" | "val" | "test": {class name: files}}. Held-out classes are matched by name."""
-    paths, part_of, folders = _flatten(parts)
-    trained = sorted(set(parts["train"]) - {""})
-    spelling = {name.casefold(): name for name in trained} | {name: name for name in trained}
-    folders = [spelling.get(name) or spelling.get(name.casefold(), name) for name in folders]
-    names = sorted(set(folders) - {""})
-    number = {name: i for i, name in enumerate(names)}
-    labels = Labels({"class": np.array([number.get(name, -1) for name in folders])}, {"class": names})
-    return _load_labelled(paths, part_of, labels, size, reader)
-
-
-def _load_with_table(paths: list[str], names: list[str], part_of: list[str], reader: Reader) -> Data:
-    """The folder's images, with the labels and factors of --labels, and its splits if it has them."""
-    exact = reader.exact_labels
-    table = read_table(Path(str(reader.label_table)).expanduser(), names, reader.notes, exact)
-    part_of = [table.splits.get(i, part) for i, part in enumerate(part_of)]
-    return _load_labelled(paths, part_of, table_labels(table, reader.notes, exact), None, reader)
-
-
-def _flatten(parts: Mapping[str, Mapping[str, list[str]]]) -> tuple[list[str], list[str], list[str]]:
+def flatten(root: Path, parts: Mapping[str, Classes]) -> tuple[list[str], list[str], list[str]]:
     """Each file's path, split and class folder."""
-    rows = [(file, part, name) for part, classes in parts.items() for name, files in classes.items() for file in files]
+    if not parts["train"]:
+        raise UserError(f"{root} holds no training images. Looked for {' '.join(IMAGE_SUFFIXES)}.")
+    rows = []
+    for part in sorted(parts, reverse=True):
+        rows += [(file, part, name) for name, files in parts[part].items() for file in files]
     return [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
 
 
-def _load_labelled(
-    paths: Sequence[str], part_of: Sequence[str], labels: Labels, size: int | None, reader: Reader
+def _refuse_other_spellings(root: Path, classes: set[str], trained: set[str]) -> None:
+    spelling = {likeness(name): name for name in trained if name}
+    for name in sorted(classes - trained - {""}):
+        if likeness(name) in spelling:
+            raise UserError(
+                f"in {root}, the held-out class {name!r} and the training class {spelling[likeness(name)]!r} may be "
+                "one label or two. Spell them one way, or pass --exact-labels to keep them apart."
+            )
+
+
+def folder_labels(folders: Sequence[str]) -> Labels:
+    names = sorted(set(folders) - {""})
+    number = {name: i for i, name in enumerate(names)}
+    return Labels({"class": np.array([number.get(name, -1) for name in folders])}, {"class": names})
+
+
+def load_labelled(
+    root: Path, paths: Sequence[str], part_of: Sequence[str], labels: Labels, reader: Reader, size: int | None = None
 ) -> Data:
-    """The classes are those of the training images. Held-out files of which nothing is known are left unread."""
-    part, keep_all = np.array(part_of), reader.keep_unlabelled
-    factors, values = dict(labels.factors), dict(labels.values)
+    """Held-out files of which nothing is known are left unread."""
+    part, factors = np.array(part_of), dict(labels.factors)
     if "class" in factors:
-        factors["class"], values["class"] = _trained_classes(factors["class"], values["class"], part, reader.notes)
+        classes = factors["class"]
+        trained = set(classes[part == "train"]) - {-1}
+        for name in ("val", "test"):
+            if len(own := set(classes[part == name]) - {-1}) == 1 and not own & trained:  # as in test/unknown/
+                classes[part == name] = -1
     known = np.zeros(len(paths), bool)
     for column in factors.values():
         known |= is_known(column)
-    if len(values.get("class", [])) < 2:
-        factors.pop("class", None)
+    if "class" in factors and len(trained) < 2:
+        del factors["class"]
 
-    if factors and (part == "val").any() and not (known[part == "val"].any() or keep_all):
+    if factors and (part == "val").any() and not (known[part == "val"].any() or reader.keep_unlabelled):
         raise UserError(
             f"the validation images of {reader.dataset} have no labels: they are in no training class. "
             "Sort them into its class folders, or give every image's class with --labels."
         )
-    wanted = known | (part == "train") | bool(keep_all)
+    wanted = known | (part == "train") | reader.keep_unlabelled
     for name, count in Counter(part[~wanted]).items():
         reader.notes.add(f"Leaving out {count} {name} image(s): they have no class to be scored on.")
     if factors and (unlabelled := np.count_nonzero(wanted & ~known)):
         reader.notes.add(f"{unlabelled} image(s) are in no training class, and count as unlabelled.")
-    kept = replace(labels, factors={name: column[wanted] for name, column in factors.items()}, values=values)
-    return load_parts(list(itertools.compress(paths, wanted)), part[wanted], kept, size, reader)
+    kept = replace(labels, factors={name: column[wanted] for name, column in factors.items()})
+    return load_parts(root, list(itertools.compress(paths, wanted)), part[wanted], kept, reader, size)
 
 
-def _trained_classes(
-    codes: np.ndarray, names: list[str], part: np.ndarray, notes: Notes
-) -> tuple[np.ndarray, list[str]]:
-    """The classes numbered anew, with −1 for those that have no training image."""
-    trained = np.unique(codes[(part == "train") & (codes >= 0)])
-    for code, count in Counter(codes[(codes >= 0) & ~np.isin(codes, trained)]).items():
-        notes.add(f"{count} held-out image(s) cannot be scored: the training set has no class {names[code]!r}.")
-    return np.where(np.isin(codes, trained), np.searchsorted(trained, codes), -1), [names[code] for code in trained]
-
-
-def load_parts(paths: Sequence[str], part: np.ndarray, labels: Labels, size: int | None, reader: Reader) -> Data:
-    whole = load_files(paths, labels.factors, size or stored_size(paths, reader), reader)
+def load_parts(
+    root: Path, paths: Sequence[str], part: np.ndarray, labels: Labels, reader: Reader, size: int | None = None
+) -> Data:
+    whole = load_files(paths, labels.factors, reader, size)
+    assert whole.files
+    whole.files.root = os.path.abspath(root)
     train, test, val = (whole.take(part[whole.rows] == name) for name in ("train", "test", "val"))
-    return Data(train, test, val, labels.values, aliases=labels.aliases, spare=labels.spare)
+    return Data(train, test, val, dict(labels.values), by_name=True, aliases=labels.aliases, spare=labels.spare)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,19 @@ from torch import Tensor
 
 from disentangled_io.base import Args, flag_name, say, table, world_size
 from disentangled_io.plots import figure, show_images
+from disentangled_io.scores import with_interval
 from disentangled_io.splits import Data, Split, to_float
 
 HEALTH_IMAGES = 1024  # the sample whose features are looked at
 _TOPICS = {
-    "data": "dataset label_table label factors limit validation colour_bias test_colour_bias image_size eval_size",
+    "data": "dataset label_table label group factors limit validation colour_bias test_colour_bias image_size",
     "training": "arch init_from epochs batch_size optimizer lr weight_decay seed device precision",
-    "views": "own_augment crop_area flip jitter grey blur",
+    "views": "eval_size own_augment crop_area flip jitter grey blur",
 }
 _PLUMBING = (
     "script out resume data_dir data_format whole_crops cache_gb workers skip_bad_images white_point exact_labels "
-    "preset eval_every knn_temperature compile tensorboard sync_batchnorm colours stem_padding feature_dim"
+    "minus_one_unlabelled preset eval_every knn_temperature compile tensorboard sync_batchnorm colours stem_padding "
+    "feature_dim"
 )
 _NEED_PARTITIONS = (
     "partition_start partition_every max_partitions penalty_temperature lambda1 lambda2 max_ratio "
@@ -37,8 +40,8 @@ def opening_text(args: Args, data: Data, epochs_done: int) -> str:
     lines.append(
         f"{len(data.train):,} training and {len(data.test or ()):,} held-out images, on {world_size()} rank(s)."
     )
-    if data.label is None:
-        lines.append("There are no labelled images to score on, so the kNN and linear probes are skipped.")
+    if not (data.label and data.test):
+        lines.append("There are no unseen labelled images to score on, so the kNN and linear probes are skipped.")
     if args.resume:
         lines.append(
             f"Resuming after epoch {epochs_done}." if epochs_done else "No checkpoint yet: starting from epoch 1."
@@ -73,8 +76,8 @@ def _settings_text(args: Args) -> str:
 def epoch_line(row: Mapping[str, Any], epochs: int) -> str:
     line = f"epoch {row['epoch']}/{epochs}"
     for name, value in row.items():
-        if isinstance(value, float) and name not in ("lr", "seconds", "knn_top5"):
-            line += f"  {name} {value:,.0f}" if value >= 1000 else f"  {name} {value:.4g}"
+        if isinstance(value, float) and name not in ("lr", "seconds", "knn_top5") and "ci95" not in name:
+            line += f"  {name} {value:,.0f}" if value >= 1000 else f"  {name} {with_interval(row, name)}"
     return line.replace("images_per_second", "images/s")
 
 
@@ -118,11 +121,24 @@ def draw_neighbours(path: Path, train: Split, panels: Mapping[str, Tensor]) -> N
 
 
 def closing_table(results: Mapping[str, Any], data: Data, args: Args) -> str:
-    scores = {name: value for name, value in results.items() if isinstance(value, float)}
-    names = sorted(scores, key=lambda name: name not in ("knn_top1", "untrained_knn_top1"))
-    images = "validation images" if args.validation else "test images"
-    text = table([("score", f"({data.label}, {images})" if data.label else ""), *((n, scores[n]) for n in names)])
-    if scores.get("knn_top1", 1) < scores.get("untrained_knn_top1", 0):
+    """The headline comes first: the mean per class, or top-1 where a paper's protocol has that."""
+    columns = {"trained": "", "untrained": "untrained_"}
+    columns = {title: start for title, start in columns.items() if not start or f"{start}knn_top1" in results}
+    metrics = ["top1", "mean_per_class"] if data.published else ["mean_per_class", "top1"]
+    metrics += ["top5"] if len(data.classes) > 5 else []
+    rows = [["score", *columns]]
+    for name in (f"{probe}_{metric}" for metric in metrics for probe in ("head", "knn", "linear")):
+        if name in results:
+            rows.append([name, *(with_interval(results, start + name) for start in columns.values())])
+    for name, value in results.items():
+        if isinstance(value, float) and not re.search("knn_|linear_|head_|^accuracy", name):
+            rows.append([name, with_interval(results, name), *[""] * (len(columns) - 1)])
+
+    text = table(rows)
+    if "knn_k" in results:
+        images = f"{len(data.test or ()):,} {'validation' if args.validation else 'test'} images"
+        text += f"\nThe probes predict {data.label} on {images}; kNN has k = {results['knn_k']}. ± is a 95% interval."
+    if results.get("knn_top1", 1) < results.get("untrained_knn_top1", 0):
         text += (
             "\nTraining made the features worse: kNN scored higher before the first step. neighbours.png shows what "
             "they follow now. If that is a shortcut, try kway_ipirm.py with --lambda-change 100, or other views."

@@ -1,11 +1,11 @@
-"""From the values that a file gives to class numbers and their names."""
+"""From the values that a file gives to class numbers and their names. Nothing is merged by a guess."""
 
 from __future__ import annotations
 
 import math
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -13,115 +13,95 @@ from typing import Any
 
 import numpy as np
 
-from disentangled_io.base import Notes, UserError, listing
+from disentangled_io.base import UserError, listing
 from disentangled_io.images import IMAGE_SUFFIXES
+from disentangled_io.reader import Reader
 
-_Column = tuple[np.ndarray, list[str] | None]  # a factor, and the names of its values unless it is continuous
+Column = tuple[np.ndarray, list[str] | None]  # a factor, and the names of its values unless it is a measurement
+
+# An exponent follows one digit or a fraction, as programs write it. So Yale B's +000E+20 is a name.
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+|(\d|\d+[.,]\d+)[eE][-+]?\d{1,3})")
+_UNKNOWN = re.compile(r"NA|na|NaN|nan|NAN|<NA>|NULL|null|(?i:#?n/a)|#NV|#[A-Z0-9/]+[!?]|Err:\d{3}")  # and errors
+_EXACT = "or pass --exact-labels to read every label as it is written"
 
 
 @dataclass
 class Labels:
-    """What class folders or a table say of some images. The fields are those of `Split` and `Data`."""
+    """What class folders, a table or an array say of some images. The fields are those of `Split` and `Data`."""
 
-    factors: dict[str, np.ndarray]
-    values: dict[str, list[str]]
+    factors: dict[str, np.ndarray] = field(default_factory=dict)
+    values: dict[str, list[str]] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     spare: list[str] = field(default_factory=list)
 
+    def add(self, name: str, column: Column) -> None:
+        self.factors[name], values = column
+        if values is not None:
+            self.values[name] = values
 
-# ---- Arrays ----------------------------------------------------------------------------------------------------------
 
-
-def encode_factors(columns: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
-    """Renumber each discrete column 0, 1, ..., and return the names of its values. Continuous columns stay floats."""
-    factors, values = {}, {}
+def number_values(columns: Mapping[str, np.ndarray]) -> Labels:
+    """For factors that are known to be classes: each one's values, numbered from 0."""
+    labels = Labels()
     for name, column in columns.items():
-        column = decode_bytes(column)
-        if column.dtype.kind == "f" and not np.isfinite(column).all():
-            raise UserError(f"the factor `{name}` holds NaN or infinite values. Remove those rows.")
-        if column.dtype.kind == "f" and (column == column.round()).all() and (np.abs(column) < 1e15).all():
-            column = column.astype(np.int64)
         distinct, codes = np.unique(column, return_inverse=True)
-        if column.dtype.kind == "f" and _too_varied_for_classes(len(distinct), len(column)):
-            factors[name] = column.astype(np.float64)
-        else:
-            factors[name], values[name] = codes.astype(np.int64), [str(value) for value in distinct]
-    return factors, values
+        labels.add(name, (codes.astype(np.int64), [str(value) for value in distinct]))
+    return labels
 
 
-def encode_known(column: np.ndarray, known: np.ndarray) -> _Column:
-    """`encode_factors` for one column, with −1 or NaN in the rows that are not `known`."""
-    factors, values = encode_factors({"class": column[known]})
-    factor = np.full(len(column), -1 if values else math.nan)
-    factor[known] = factors["class"]
-    return factor, values.get("class")
+def read_column(cells: np.ndarray, name: str, where: str, reader: Reader, decimal_mark: str = ".") -> Column:
+    """The factor `name`, from text or numbers. What is unknown becomes −1 in classes, and NaN in a measurement."""
+    distinct, rows, counts = np.unique(cells, return_inverse=True, return_counts=True)
+    spellings = [_spell(value, where) for value in distinct]
+    count = {cell: int(times) for cell, times in zip(spellings, counts, strict=True) if cell}
+    given = [cell for cell in count if not _UNKNOWN.fullmatch(cell)]
+    exact, is_class = reader.exact_labels, name == "class"
+    is_predicted = is_class or name.lower() == (reader.label or "").lower()
+    if is_predicted and not exact:
+        _refuse_lists(given, where)
+
+    numbers: dict[str, Decimal] = {}
+    if all(map(NUMBER.fullmatch, given)) and not (exact and is_class):
+        numbers = _read_numbers(given, where, decimal_mark)
+    if _is_measurement(set(numbers.values()), [count[cell] for cell in numbers], is_predicted):
+        if is_class:
+            raise UserError(f"{where} should be classes, but is continuous. Put the class first, or head it `class`.")
+        return np.array([float(numbers.get(cell, math.nan)) for cell in spellings])[rows], None
+
+    names = list(count) if exact else given
+    if not exact:
+        _refuse_doubts({cell: count[cell] for cell in given}, where, is_class)
+        _refuse_lookalikes(given, where)
+        if unknown := sorted(set(count) - set(given)):
+            reader.notes.add(f"{listing(unknown)} means unknown in {where}.")
+    if is_class and _minus_1_is_unlabelled(set(numbers.values()), where, reader):
+        names = [cell for cell in names if cell != "-1" and numbers.get(cell) != -1]
+    names.sort(key=lambda cell: (numbers.get(cell, math.inf), cell))
+    code = {cell: number for number, cell in enumerate(names)}
+    return np.array([code.get(cell, -1) for cell in spellings], np.int64)[rows], names
 
 
-def encode_class(column: np.ndarray, known: np.ndarray, where: str) -> tuple[np.ndarray, list[str]]:
-    """Class numbers and names."""
-    if column.dtype.kind in "if" and _minus_1_is_unlabelled(set(np.unique(column[known]))):
-        known = known & (column != -1)
-    codes, names = encode_known(column, known)
-    if names is None:
-        raise UserError(f"{where} should be classes, but are continuous, which is ambiguous. Make them another factor.")
-    return codes, names
-
-
-def decode_bytes(array: np.ndarray) -> np.ndarray:
-    return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
-
-
-def _too_varied_for_classes(distinct: int, rows: int) -> bool:
+def too_varied_for_classes(distinct: int, rows: int) -> bool:
     return distinct > min(100, rows // 2)
 
 
-def _minus_1_is_unlabelled(labels: set[Any]) -> bool:
-    """It is, unless the labels are signs or go lower."""
-    return min(labels, default=0) == -1 and labels != {-1, 1}
+def _is_measurement(numbers: set[Decimal], counts: Sequence[int], is_predicted: bool) -> bool:
+    """Whole numbers are one only if they have over 100 values, most of which have under 10 rows."""
+    if any(number != number.to_integral_value() for number in numbers):
+        return too_varied_for_classes(len(numbers), sum(counts))
+    return len(numbers) > 100 and bool(np.median(counts) < 10) and not is_predicted
 
 
-# ---- Text ------------------------------------------------------------------------------------------------------------
-
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?")
-_EXACT = "--exact-labels reads labels as they are written"
-
-
-def read_column(
-    cells: Sequence[str], where: str, notes: Notes, is_class: bool, exact: bool, decimal_mark: str = "."
-) -> _Column:
-    """A column of a table. An empty cell is unknown. `decimal_mark` is the one that its delimiter suggests."""
-    filled = [cell for cell in cells if cell]
-    spellings = [cell for cell, _ in Counter(filled).most_common()]
-    meaning: dict[str, Any] = {cell: cell for cell in spellings}
-    if all(map(NUMBER.fullmatch, spellings)) and not (exact and is_class):
-        numbers = _read_numbers(spellings, where, decimal_mark)
-        whole = all(number == number.to_integral_value() for number in numbers.values())
-        if not whole and _too_varied_for_classes(len(set(numbers.values())), len(filled)):
-            if is_class:
-                raise UserError(
-                    f"{where} should be classes, but is continuous. Put the class first, or head it `class`."
-                )
-            return np.array([float(numbers[cell]) if cell else math.nan for cell in cells]), None
-        if not exact:
-            meaning = _without_minus_1(numbers, where, notes) if is_class else numbers
-    elif not exact:
-        _check_words(filled, where, notes, is_class)
-        meaning = {cell: cell.casefold() for cell in spellings}
-
-    written: dict[Any, list[str]] = defaultdict(list)  # each value's spellings, the commonest first
-    for cell, value in meaning.items():
-        written[value].append(cell)
-    if merged := [" = ".join(same) for same in written.values() if len(same) > 1]:
-        notes.add(f"These spellings count as one value in {where}: {listing(merged)}. {_EXACT}.")
-    values = sorted(written)
-    names = [_plain_number(value) if isinstance(value, Decimal) else written[value][0] for value in values]
-    _remark_on_slips(names, where, notes)
-    code = {cell: number for number, value in enumerate(values) for cell in written[value]}
-    return np.array([code.get(cell, -1) for cell in cells], np.int64), names
+def _spell(value: Any, where: str) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, np.floating) and np.isinf(value):
+        raise UserError(f"{where} holds infinite values. Remove those rows.")
+    return str(int(value)) if isinstance(value, np.floating) and value.is_integer() else str(value)
 
 
 def _read_numbers(cells: Sequence[str], where: str, decimal_mark: str) -> dict[str, Decimal]:
-    """Each spelling's exact value. A float would merge long identifiers."""
+    """Each spelling's exact value. A float would merge long identifiers. `decimal_mark` is the likelier one."""
     for mark, other in (",.", ".,"):
         marked = [cell for cell in cells if mark in cell]
         thousands = all(re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", cell) for cell in marked)
@@ -134,36 +114,58 @@ def _read_numbers(cells: Sequence[str], where: str, decimal_mark: str) -> dict[s
     return {cell: Decimal(cell.replace(",", ".")) for cell in cells}
 
 
-def _without_minus_1(numbers: dict[str, Decimal], where: str, notes: Notes) -> dict[str, Decimal]:
-    """Class labels, less any that mean "unlabelled". One that a spreadsheet has rounded is refused."""
-    if rounded := [cell for cell, number in numbers.items() if "E+" in str(number) and abs(number) >= 10**11]:
+def _minus_1_is_unlabelled(classes: set[Decimal], where: str, reader: Reader) -> bool:
+    """It is, unless the classes are signs or go lower."""
+    if reader.minus_one_unlabelled or min(classes, default=0) != -1 or classes == {-1, 1}:
+        return reader.minus_one_unlabelled
+    if 0 in classes and classes <= {-1, 0, 1}:
+        raise UserError(
+            f"in {where}, -1 may be a class beside 0 and 1, or may mean unlabelled, which is ambiguous. "
+            "Pass --exact-labels if it is a class, or --minus-one-unlabelled if it is not."
+        )
+    reader.notes.add(f"-1 means unlabelled in {where}. With --exact-labels it is a class.")
+    return True
+
+
+def _refuse_lists(cells: Sequence[str], where: str) -> None:
+    """A cell whose parts are all values of the column holds several labels. "tench, Tinca tinca" is one."""
+    bare = {cell: re.sub(r"""[][(){}'"]""", "", cell).strip() for cell in cells}
+    values = set(bare.values())
+    for cell, text in bare.items():
+        for separator in (r"\s*[|,;/+&]\s*", r"\s+"):
+            if len(set(parts := re.split(separator, text))) > 1 and values.issuperset(parts):
+                raise UserError(
+                    f"{where} is multi-label: {cell!r} lists several labels, and we score one class for each image. "
+                    f"Give each label a column of 0 and 1 and choose one with --label, {_EXACT}."
+                )
+
+
+def _refuse_doubts(count: Mapping[str, int], where: str, is_class: bool) -> None:
+    numbers = [cell for cell in count if NUMBER.fullmatch(cell)]
+    words, rows = sorted(set(count) - set(numbers)), sum(count.values())
+    if words and sum(count[cell] for cell in numbers) > rows / 2 and too_varied_for_classes(len(numbers), rows):
+        raise UserError(f"{where} holds numbers, but also {words[0]!r}. Write a number or nothing there, {_EXACT}.")
+    if marks := [word for word in words if word == "?" or (word == "-" and "+" not in words)]:
+        raise UserError(
+            f"in {where}, {marks[0]!r} may be a value or may mean unknown. Leave such cells empty, {_EXACT}."
+        )
+    if is_class and words and all(word.lower().endswith(IMAGE_SUFFIXES) for word in words):
+        raise UserError(f"{where} holds file names. Head the column of classes `class`.")
+    if is_class and (rounded := [cell for cell in numbers if re.search(r"[eE]\+?(1[1-9]|[2-9]\d)$", cell)]):
         raise UserError(f"{rounded[0]} in {where} has been rounded, as spreadsheets do. Save the column as text.")
-    if not _minus_1_is_unlabelled(set(numbers.values())):
-        return numbers
-    notes.add(f"-1 means unlabelled in {where}. {_EXACT}.")
-    return {cell: number for cell, number in numbers.items() if number != -1}
 
 
-def _plain_number(number: Decimal) -> str:
-    text = format(number, "f")
-    return text.rstrip("0").rstrip(".") if "." in text else text
+def _refuse_lookalikes(cells: Sequence[str], where: str) -> None:
+    alike: dict[Any, list[str]] = defaultdict(list)
+    for cell in cells:
+        alike[likeness(cell)].append(cell)
+    if pairs := [" and ".join(map(repr, same)) for same in alike.values() if len(same) > 1]:
+        raise UserError(f"in {where}, {'; '.join(pairs[:3])} may be one label or two. Spell each one way, {_EXACT}.")
 
 
-def _check_words(cells: Sequence[str], where: str, notes: Notes, is_class: bool) -> None:
-    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
-    words = sorted(set(cells) - set(numbers))
-    if len(numbers) > len(cells) / 2 and _too_varied_for_classes(len(set(numbers)), len(cells)):
-        raise UserError(f"{where} holds numbers, but also {words[0]!r}. Write it as a number, or leave the cell empty.")
-    if is_class and all(word.lower().endswith(IMAGE_SUFFIXES) for word in words):
-        raise UserError(f"{where} holds file names. They belong in the first column, with the class next.")
-    if blanks := [word for word in words if word.lower() in ("na", "n/a", "#n/a", "nan", "null", "?", "-")]:
-        notes.add(f"{blanks[0]!r} counts as a value in {where}. If it means unknown, leave those cells empty.")
-
-
-def _remark_on_slips(names: Sequence[str], where: str, notes: Notes) -> None:
-    """Signs, and marks before a digit, carry meaning: E+20 is not E-20, nor 1.5 15."""
-    idle = re.compile(r"[\s_]|(?<=[^\W\d])-(?=[^\W\d])|[^\w+-](?!\d)")
-    letters = [idle.sub("", unicodedata.normalize("NFKC", name)) for name in names]
-    uses = Counter(letters)
-    if alike := [name for name, own in zip(names, letters, strict=True) if uses[own] > 1]:
-        notes.add(f"These differ only in marks or spaces, yet are separate values in {where}: {listing(alike)}.")
+def likeness(label: str) -> Decimal | str:
+    """What two spellings of one label would share. Signs, and marks before a digit, carry meaning."""
+    if NUMBER.fullmatch(label):
+        return Decimal(label.replace(",", "."))
+    idle = r"(?<!\d)[\s_]|[\s_](?!\d)|(?<=[^\W\d])-(?=[^\W\d])|[^\w+-](?!\d)"
+    return re.sub(idle, "", unicodedata.normalize("NFKC", label).casefold())

@@ -10,11 +10,14 @@ import csv
 import hashlib
 import math
 import os
+import re
 import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +25,32 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from disentangled_io.arrays import Npz, npz_images, read_arrays
-from disentangled_io.base import FORMAT, Args, Notes, UserError, listing, with_flags
-from disentangled_io.datasets import DATASETS, read_dataset
-from disentangled_io.decoding import usual_size
-from disentangled_io.files import cached_json, fingerprint, plain_path, reading
-from disentangled_io.folders import Classes, class_folders, find_parts, load_layout, load_parts, visible
-from disentangled_io.images import IMAGE_SUFFIXES, ImageFiles, open_image, why_unreadable
-from disentangled_io.labels import NUMBER, Labels, encode_class, encode_factors, encode_known, read_column
+from disentangled_io.arrays import Npz, read_arrays
+from disentangled_io.base import FORMAT, Args, Notes, UserError
+from disentangled_io.datasets import DATASETS, is_published, read_dataset
+from disentangled_io.files import checksum64, reading
+from disentangled_io.folders import (
+    Classes,
+    class_folders,
+    find_parts,
+    flatten,
+    folder_labels,
+    load_labelled,
+    load_parts,
+    relative_names,
+    split_folders,
+    unwrap,
+    visible,
+)
+from disentangled_io.images import IMAGE_SUFFIXES, Framing, ImageFiles, open_image, why_unreadable
+from disentangled_io.labels import Column, Labels, too_varied_for_classes
 from disentangled_io.outputs import FREE_SETTINGS
 from disentangled_io.own_code import names_a_file
 from disentangled_io.reader import Reader
-from disentangled_io.selection import choose_factors, choose_held_out, cut_down
-from disentangled_io.splits import ROLES, Data, Split, digest_sample, digest_splits, join_splits
-from disentangled_io.tables import read_table
+from disentangled_io.seen import Stage, byte_checksums, stage_of
+from disentangled_io.selection import choose_factors, choose_held_out, cut_down, strata
+from disentangled_io.splits import ROLES, Data, Split, digest_sample, digest_splits
+from disentangled_io.tables import Table, find_one_hot, one_hot_classes, read_table, take_splits, without_thousands
 from disentangled_io.weights import checkpoint_path
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
@@ -61,6 +76,8 @@ _ADDED_TO_ALL = dict(
     label_table=None,
     white_point=None,
     exact_labels=False,
+    minus_one_unlabelled=False,
+    group=None,
 )
 
 
@@ -75,7 +92,9 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     spec = {"white": dict.fromkeys("IF", white) if white else None, **saved["encoder_spec"]}
     if "sides" in saved.get("state", {}):
         saved["state"].setdefault("firmness", torch.full(saved["state"]["sides"].shape, math.nan))
-    return {"images": [], "untrained": {}, **saved, "settings": settings, "encoder_spec": spec}
+    record = [{"knows": "bytes", **stage} for stage in saved.get("images", [])]
+    lacking: dict[str, Any] = {"untrained": {}, "dataset": None, "digest": saved.get("data")}
+    return {**lacking, **saved, "settings": settings, "encoder_spec": spec, "images": record}
 
 
 def kept_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,64 +111,153 @@ def kept_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 # ---- Data, as they were read then ------------------------------------------------------------------------------------
 
 
-def load_as_then(args: Args, reader: Reader) -> Data:
-    """`load_data`, as the release of `args.data_format` did it."""
-    path = Path(args.dataset).expanduser()
+_NUMBER_THEN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?")
+
+
+def load_as_then(saved: Mapping[str, Any], args: Args, reader: Reader) -> Data:
+    """The data as read by the release that the run `saved` began in. If they are its data, `stored_digest` is set."""
+    began, path = saved["settings"]["data_format"], Path(args.dataset).expanduser()
+    reader = replace(reader, published=True, white=reader.white or saved["encoder_spec"]["white"])
     if args.dataset.lower() in DATASETS or not path.exists():
         data = read_dataset(reader)
     elif path.is_file():
-        data = read_arrays(path, reader.notes, _NpzInFormat1 if args.data_format == 1 else Npz)
-    elif args.data_format == 1:
-        data = _folder_in_format_1(path, reader)
+        data = read_arrays(path, reader, _NpzInFormat1 if began == 1 else _NpzThen)
     else:
-        data = replace(load_layout(path, find_parts(path, reader.notes), reader, _table_in_format_2), by_name=True)
-    data = replace(data, digest_then=_digest_all(data), notes=reader.notes)
+        data = _folder_then(path, began, reader)
+    data = replace(data, notes=reader.notes, published=is_published(args.dataset))
+    before_holding_out = _digest_in_format_2(data) if began < 3 and saved["format"] in (2, 3) else ""
 
     factors = choose_factors(data, args.dataset, args.factors, args.label)
-    test_by = "class" if "class" in factors else None  # the strata followed --factors and --label
-    choose_held_out(data, test_by, data.label, args.validation, reader.keep_unlabelled, any_class=True)
+    test_by, val_by = ("class" if "class" in factors else None, data.label) if began < 3 else strata(data)
+    if began == 3 and data.label and args.dataset.lower() not in DATASETS:
+        for split in data.splits.values():  # no held-out image had a label that training lacks
+            labels = split.factors[data.label]
+            split.factors[data.label] = np.where(np.isin(labels, data.train.factors[data.label]), labels, -1)
+    choose_held_out(data, test_by, val_by, args.validation, reader.keep_unlabelled, together=False)
     cut_down(data, factors, args.limit, args.seed)
-    return data
 
-
-def _table_in_format_2(paths: list[str], names: list[str], part_of: list[str], reader: Reader) -> Data:
-    """The first column names the file and the next is the class, whatever they hold. Numbers are floats."""
-    table = read_table(Path(str(reader.label_table)).expanduser(), names, reader.notes, row_numbers=False)
-    labels = Labels({}, {})
-    for place, (heading, cells) in enumerate(table.columns.items()):
-        name, where, known = heading.lower() if place else "class", table.where(heading), np.array(cells) != ""
-        values: list[str] | None
-        if all(NUMBER.fullmatch(cell) for cell in cells if cell):
-            numbers = np.array([float(cell.replace(",", ".") or 0) for cell in cells])
-            labels.factors[name], values = (
-                encode_known(numbers, known) if place else encode_class(numbers, known, where)
+    for train in (data.train, data.labelled or data.train):  # a supervised run trains on the labelled images alone
+        trained = replace(data, train=train)
+        if saved["format"] == 1:
+            same = saved["data"] in (digest_sample(train), _digest_in_format_1(train, reader))
+        elif before_holding_out:
+            same = saved["digest"] == before_holding_out and (
+                bool(train.files) or saved["data"] == digest_sample(train)
             )
         else:
-            labels.factors[name], values = read_column(cells, where, reader.notes, is_class=not place, exact=False)
-        if values is not None:
-            labels.values[name] = values
-    part = np.array([table.splits.get(i, part) for i, part in enumerate(part_of)])
-    return load_parts(paths, part, labels, None, reader)
-
-
-def _folder_in_format_1(root: Path, reader: Reader) -> Data:
-    parts = _parts_in_format_1(root)
-    known = {name.casefold() for name in parts["train"] if name}
-    if "val" in parts and not known & {name.casefold() for name in parts["val"]} and not reader.keep_unlabelled:
-        reader.notes.add("Leaving out the validation images: they are in no folder of a training class.")
-        del parts["val"]
-    data = load_layout(root, parts, reader)
-    if reader.skip_bad_images and data.train.files:
-        paths = [os.fsdecode(path) for path in data.train.files.paths]
-        faults = _unreadable_in_format_1(paths)
-        readable = np.array([path not in faults for path in paths])
-        for part, split in data.splits.items():
-            setattr(data, part, split.take(readable[split.rows]))
+            same = saved["digest"] == digest_splits(
+                trained, byte_checksums if saved["format"] == 3 else Split.checksums
+            )
+        if same:
+            data.stored_digest = saved["digest"]
     return data
+
+
+def _folder_then(root: Path, began: int, reader: Reader) -> Data:
+    folder, top = unwrap(root, ())
+    parts = (
+        _parts_in_format_1(root) if began == 1 else find_parts(folder, top, split_folders(folder, top), reader.notes)
+    )
+    spelling = {name.casefold(): name for name in sorted(parts["train"])} | {name: name for name in parts["train"]}
+    if began == 1 and not any(name and name.casefold() in spelling for name in parts.get("val", ())):
+        parts.pop("val", None)
+    paths, part_of, folders = flatten(root, parts)
+    if reader.label_table:
+        path = Path(reader.label_table).expanduser()
+        with reading(path):
+            numbered = re.match(rb'(\xef\xbb\xbf)?"?(Unnamed: [\d.]+)?"?[,;\t]', path.read_bytes())
+        table = read_table(path, relative_names(paths, root), reader.notes, None if numbered and began == 3 else 0)
+        part_of = take_splits(table, next((name for name in table.columns if name.lower() == "split"), None), part_of)
+        labels = _table_then(table, began, reader.exact_labels)
+    else:
+        labels = folder_labels([spelling.get(name) or spelling.get(name.casefold(), name) for name in folders])
+    if reader.label_table and began == 2:
+        return load_parts(root, paths, np.array(part_of), labels, reader)
+
+    if "class" in labels.factors:  # the classes were those of the training images
+        codes, names = labels.factors["class"], labels.values["class"]
+        trained = np.setdiff1d(codes[np.array(part_of) == "train"], [-1])
+        renumbered = np.where(np.isin(codes, trained), np.searchsorted(trained, codes), -1)
+        labels.add("class", (renumbered, [names[code] for code in trained]))
+    data = replace(load_labelled(root, paths, part_of, labels, reader), by_name=began > 1)
+    for part, split in data.splits.items() if began == 1 and reader.skip_bad_images else ():
+        setattr(data, part, split.take(np.array([_readable_in_format_1(root / name) for name in split.names()])))
+    return data
+
+
+def _table_then(table: Table, began: int, exact: bool) -> Labels:
+    """Format 2 took the first column for the class, and read numbers as floats."""
+    headings = {heading.lower(): heading for heading in table.columns} if began == 3 else {}
+    first = headings.get("class") or next(iter(table.columns), "")
+    one_hot = find_one_hot(table.columns) if began == 3 and "class" not in headings else []
+    labels = Labels(aliases={} if one_hot else {first.lower(): "class"}, spare=[name.lower() for name in one_hot])
+    if one_hot:
+        labels.add("class", one_hot_classes(table, one_hot))
+    for heading in sorted(table.columns, key=lambda heading: heading != first):
+        name, cells = "class" if heading == first and not one_hot else heading.lower(), table.columns[heading]
+        if began == 2 and all(_NUMBER_THEN.fullmatch(cell) for cell in cells if cell):
+            numbers = np.array([float(cell.replace(",", ".") or 0) for cell in cells])
+            labels.add(name, _array_then(numbers, np.array(cells) != "", name == "class"))
+        else:
+            labels.add(name, _cells_then(cells if exact else without_thousands(cells), name == "class", exact))
+    return labels
+
+
+def _cells_then(cells: Sequence[str], is_class: bool, exact: bool) -> Column:
+    """Spellings of one number were merged, as were those that differ in case, and only an empty cell was unknown."""
+    filled = [cell for cell in cells if cell]
+    meaning: dict[str, Any] = {cell: cell if exact else cell.casefold() for cell, _ in Counter(filled).most_common()}
+    if all(map(_NUMBER_THEN.fullmatch, meaning)) and not (exact and is_class):
+        numbers = {cell: Decimal(cell.replace(",", ".")) for cell in meaning}
+        distinct = set(numbers.values())
+        if any(n != n.to_integral_value() for n in distinct) and too_varied_for_classes(len(distinct), len(filled)):
+            return np.array([float(numbers.get(cell, math.nan)) for cell in cells]), None
+        unlabelled = -1 if is_class and _minus_1_was_unlabelled(distinct) else None
+        meaning = meaning if exact else {cell: number for cell, number in numbers.items() if number != unlabelled}
+    spelling = {value: cell for cell, value in reversed(meaning.items())}  # the commonest
+    code = {value: number for number, value in enumerate(sorted(spelling))}
+    return np.array([code.get(meaning.get(cell), -1) for cell in cells], np.int64), [spelling[value] for value in code]
+
+
+def _array_then(values: np.ndarray, known: np.ndarray, is_class: bool) -> Column:
+    """Only floats could be a measurement, and text was never a number."""
+    if is_class and values.dtype.kind in "if" and _minus_1_was_unlabelled(set(np.unique(values[known]))):
+        known = known & (values != -1)
+    given = values[known]
+    if given.dtype.kind == "f" and (given == given.round()).all() and (np.abs(given) < 1e15).all():
+        given = given.astype(np.int64)
+    distinct, codes = np.unique(given, return_inverse=True)
+    if given.dtype.kind == "f" and too_varied_for_classes(len(distinct), len(given)) and not is_class:
+        return np.where(known, values.astype(np.float64), math.nan), None
+    factor = np.full(len(values), -1)
+    factor[known] = codes
+    return factor, [str(value) for value in distinct]
+
+
+def _minus_1_was_unlabelled(classes: set[Any]) -> bool:
+    return min(classes, default=0) == -1 and classes != {-1, 1}
+
+
+class _NpzThen(Npz):
+    def column(self, values: np.ndarray, name: str, where: str) -> Column:
+        return _array_then(values, np.ones(len(values), bool), name == "class")
+
+
+class _NpzInFormat1(Npz):
+    """Keys in lower case alone, held-out arrays only beside `x_train`, and −1 as a class."""
+
+    def __init__(self, file: Any, path: Path, reader: Reader) -> None:
+        super().__init__(file, path, reader)
+        self.keys = [key for key in self.keys if key.islower()]
+        if "x_train" not in self.keys:
+            self.keys = [key for key in self.keys if not key.startswith(("x_", "y_"))]
+
+    def column(self, values: np.ndarray, name: str, where: str) -> Column:
+        return _array_then(values, np.ones(len(values), bool), is_class=False)
 
 
 def _parts_in_format_1(root: Path) -> dict[str, Classes]:
-    """`find_parts` as it was: splits only by their exact names, and with no extra level inside them."""
+    """Splits only by their exact names, and with no extra level inside them."""
     entries = [entry for entry in visible(root) if entry.is_dir() or entry.name.lower().endswith(IMAGE_SUFFIXES)]
     folders = [Path(entry) for entry in entries if entry.is_dir()]
     splits = {ROLES[folder.name.lower()]: folder for folder in folders if folder.name.lower() in ROLES}
@@ -161,48 +269,32 @@ def _parts_in_format_1(root: Path) -> dict[str, Classes]:
     return {"train": classes}
 
 
-def _unreadable_in_format_1(paths: Sequence[str]) -> dict[str, str]:
-    """Files that --skip-bad-images left out then, though they can be read now."""
-
-    def look() -> dict[str, str]:
-        faults = {}
-        for path in paths:
-            try:
-                open_image(path)
-                with Image.open(path) as file:
-                    ImageOps.exif_transpose(file)
-            except Exception as error:
-                faults[path] = f"in format 1: {why_unreadable(error)}"
-        return faults
-
-    with warnings.catch_warnings(action="ignore"):
-        return cached_json(fingerprint(paths, "format 1"), look)
+def _readable_in_format_1(path: Path) -> bool:
+    """--skip-bad-images then left out some files that can be read now."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+            ImageOps.exif_transpose(file)
+            open_image(str(path))
+    except Exception as error:
+        why_unreadable(error)
+        return False
+    return True
 
 
-class _NpzInFormat1(Npz):
-    """Keys in lower case alone, held-out arrays only beside `x_train`, any fourth band, and −1 as a class."""
-
-    def __init__(self, file: Any, path: Path, notes: Notes) -> None:
-        super().__init__(file, path, notes)
-        self.keys = [key for key in self.keys if key.islower()]
-        if "x_train" not in self.keys:
-            self.keys = [key for key in self.keys if not key.startswith(("x_", "y_"))]
-
-    def images(self, key: str) -> np.ndarray:
-        return npz_images(self.path, key, self.notes, any_fourth_band=True)
-
-    def classes(self, labels: Sequence[np.ndarray]) -> tuple[np.ndarray, list[str]]:
-        factors, values = encode_factors({"class": np.concatenate(labels)})
-        if not values:
-            raise UserError(f"the labels in {self.path} should be classes, but are continuous.")
-        return factors["class"], values["class"]
+def _digest_in_format_1(train: Split, reader: Reader) -> str:
+    """It hashed 64 images, which it kept with room to crop, and whose white it took from each file alone."""
+    if train.files is None:
+        return ""
+    size = max(reader.image_size or 64, reader.eval_size or 0)
+    side = min(train.files.usual_side, max(size, min(2 * size, 256)) if reader.cropped else size)
+    store = ImageFiles([os.fsdecode(path) for path in train.files.paths], side, Framing(squash_long=False), {}, True)
+    with suppress(UserError):
+        return digest_sample(replace(train, store=store))
+    return ""
 
 
-# ---- Is this what a run was trained on? ------------------------------------------------------------------------------
-
-
-def _digest_all(data: Data) -> str:
-    """Format 2's hash of every image and factor of every split, before any were chosen or held out."""
+def _digest_in_format_2(data: Data) -> str:
+    """A hash of every image and factor of every split, before any were chosen or held out."""
     digest = hashlib.sha256()
     for part, split in data.splits.items():
         if part != "train" and split.files:  # held-out files without a class are read only by some scripts
@@ -213,100 +305,54 @@ def _digest_all(data: Data) -> str:
         if split.files:
             files = (Path(os.fsdecode(path)).read_bytes() for path in split.files.paths[split.rows])
             digest.update(np.array([zlib.crc32(content) for content in files], np.uint32).tobytes())
-        else:
-            for start in range(0, len(split), 1024):
-                digest.update(np.ascontiguousarray(split.store[split.rows[start : start + 1024]]).data)
+        for block in () if split.files else split.blocks():
+            digest.update(block.data)
     return digest.hexdigest()[:24]
 
 
-def same_data(saved: Mapping[str, Any], data: Data, args: Args) -> bool:
-    """Is `data` what the checkpoint `saved` was trained on?"""
-    if saved["format"] == 1:
-        return _same_data_as_format_1(saved["data"], data.train, Reader.from_args(args, data.notes))
-    if not data.digest_then:
-        return saved["digest"] == digest_splits(data)
-    same_sample = data.train.files is not None or saved["data"] == digest_sample(data.train)
-    return saved["digest"] == data.digest_then and same_sample
+# ---- Evaluating a run that began before there were records -----------------------------------------------------------
 
 
-def _same_data_as_format_1(digest: str, train: Split, reader: Reader) -> bool:
-    """Its digest covers 64 decoded images. If they now decode differently, decode them as it did."""
-    if digest == digest_sample(train):
-        return True
-    if train.files is None:
-        return False
-    paths = [os.fsdecode(path) for path in train.files.paths]
-    with suppress(UserError):
-        if digest == digest_sample(replace(train, store=ImageFiles(paths, usual_size(paths, reader)))):
-            reader.notes.add(
-                "These are the run's own files, but they now decode differently: see their size and white."
-            )
-            return True
-    return False
+def read_for_older_run(
+    source: str, saved: Mapping[str, Any], args: Args, reader: Reader, strict: bool
+) -> tuple[Data | None, list[Stage]]:
+    """The data to score it on, unless today's reading will do, and a record of the images that it was trained on.
 
-
-def _is_its_data(saved: Mapping[str, Any], args: Args) -> bool:
-    """Is --dataset, wherever it now lies, what a checkpoint that began in an older format was trained on?"""
+    It knows its data by a path and a hash. If they have changed, it says so, or with `strict` refuses.
+    """
+    settings, record = saved.get("settings", {}), saved.get("images", [])
+    if "data" not in saved or settings["data_format"] > 2:
+        return None, record
     here = {name: getattr(args, name) for name in ("dataset", "data_dir", "workers", "cache_gb")}
-    then = Args(**saved["settings"] | here)
-    if then.label_table:
-        then.label_table = args.label_table
-    try:
-        data = load_as_then(then, Reader.from_args(then, Notes(quiet=True)))
-    except UserError:
-        return False
-    either = (data.train, data.labelled or data.train)  # a supervised run trains on the labelled images alone
-    return any(same_data(saved, replace(data, train=train), then) for train in either)
+    then = Args(**settings | here | {"label_table": settings["label_table"] and args.label_table})
+    folder = Path(args.dataset).expanduser()
+    same_place = folder.resolve() == Path(settings["dataset"]).expanduser().resolve()
+    own = None
+    if same_place or args.dataset.lower() not in DATASETS:  # they may have moved
+        with suppress(UserError):
+            own = load_as_then(saved, then, Reader.from_args(then, Notes(quiet=True)))
+    unchanged = bool(own and own.stored_digest)
+    supervised = settings["script"] == "supervised"
 
-
-def load_for_stored_run(
-    source: str, saved: Mapping[str, Any], args: Args, load: Callable[[Args], Data], keep_all: bool, strict: bool
-) -> Data:
-    """`load(args)`. A run that began in format 1 or 2 knows its data by a path and a digest, and its split by name."""
-    if "data" not in saved or saved["settings"]["data_format"] == FORMAT:
-        return load(args)
-    trained, path = saved["settings"], checkpoint_path(source)
-    same_place = Path(args.dataset).expanduser().resolve() == Path(trained["dataset"]).expanduser().resolve()
-    in_format_1 = trained["data_format"] == 1
-    may_have_moved = in_format_1 and args.dataset.lower() not in DATASETS
-    unchanged = (same_place or may_have_moved) and _is_its_data(saved, args)
-    data = load(with_flags(args, data_format=1) if in_format_1 and (unchanged or same_place) else args)
-    if not same_place or (unchanged and in_format_1):
-        return data
-
-    if args.label_table != trained["label_table"]:
-        data.notes.add(f"{source} was trained with other --labels, so it may have seen some of these test images.")
-    elif not unchanged:
-        changed = f"{args.dataset} has changed since {source} was trained on it"
+    if own and unchanged:
+        parts = {"train": own.train, "val": own.test} if then.validation else own.splits
+        record = record or [stage_of(parts, supervised)]
+    elif same_place and not record:
+        changed = f"{args.dataset} has changed since {source} was trained on it, or it had other --labels"
         if strict:
             raise UserError(f"{changed}. To score it all the same, name it with --dataset.")
-        data.notes.add(f"{changed}.")
-    if not args.validation or trained["validation"]:
-        _keep_test_unseen(data, path.with_name("split.csv"), keep_all)
-    return data
+        reader.notes.add(f"{changed}.")
+        record = _record_from_names(checkpoint_path(source).with_name("split.csv"), folder, supervised, reader.notes)
+    drew_its_own_split = settings["data_format"] == 1 and (unchanged or same_place) and not reader.label_table
+    return load_as_then(saved, args, reader) if drew_its_own_split else None, record
 
 
-def _keep_test_unseen(data: Data, record: Path, keep_all: bool) -> None:
-    if not (data.test and data.test.files):
-        return
-    seen = _listed_as_training(data.test, record, data.notes)
-    data.trained_on = int(seen.sum()) if record.exists() else None
-    trained_on, data.test = data.test.take(seen), data.test.take(~seen)
-    named = f"{len(trained_on)} test image(s) that it was trained on: {listing(trained_on.names(), 3)}."
-    if trained_on and keep_all:  # the caller wants every image
-        data.notes.add(f"Moving to the training set {named}")
-        data.train = join_splits([data.train, trained_on])
-    elif trained_on:
-        data.notes.add(f"Leaving out {named}")
-    if not (data.test or keep_all):
-        raise UserError("every test image was trained on. Put new ones in a test folder.")
-
-
-def _listed_as_training(test: Split, record: Path, notes: Notes) -> np.ndarray:
-    """Which images of `test` a run's split.csv lists as training images."""
-    if not record.exists():
-        notes.add(f"There is no {record}, so some test images may have been trained on.")
-        return np.zeros(len(test), bool)
-    with reading(record), open(record, encoding="utf-8-sig", newline="") as file:
-        trained = {row["file"] for row in csv.DictReader(file) if row["split"] == "train"}
-    return np.array([plain_path(name) in trained for name in test.names()])
+def _record_from_names(table: Path, folder: Path, supervised: bool, notes: Notes) -> list[Stage]:
+    """The training files that a run's split.csv lists, as far as they are still there."""
+    if not table.exists():
+        notes.add(f"There is no {table}, so some test images may have been trained on.")
+        return []
+    with reading(table), open(table, encoding="utf-8-sig", newline="") as file:
+        paths = [folder / row["file"] for row in csv.DictReader(file) if row["split"] == "train"]
+    checksums = [checksum64(hashlib.sha256(path.read_bytes())) for path in paths if path.is_file()]
+    return [{"supervised": supervised, "knows": "bytes", "train": torch.tensor(checksums, dtype=torch.int64)}]

@@ -78,7 +78,12 @@ def import_script(name: str) -> Any:
 class OwnNetwork:
     """What --arch names, or a callable that a program gives in its place."""
 
-    def __init__(self, arch: str | Callable[[], nn.Module]) -> None:
+    def __init__(self, arch: str | Callable[[], nn.Module] | None, trained_with: str | None) -> None:
+        """`trained_with` is the flag that a checkpoint records. It is only compared, and never gets a file imported."""
+        if arch is None or not (callable(arch) or names_a_file(arch)):
+            raise UserError(f"this encoder is a network of your own. Pass --arch again: it was {trained_with!r}.")
+        if isinstance(arch, str) and trained_with and arch.rpartition(":")[2] != trained_with.rpartition(":")[2]:
+            raise UserError(f"--arch {arch} names another function than {trained_with!r}, which this was trained with.")
         self.source = arch if isinstance(arch, str) else getattr(arch, "__name__", "arch")
         self.make = _import("--arch", arch) if isinstance(arch, str) else arch
 

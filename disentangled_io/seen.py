@@ -1,120 +1,117 @@
-"""Which images a checkpoint was trained on, known by their content, and keeping them out of its test set.
+"""Which images a checkpoint was trained on, known by their pixels, and keeping them out of its test set.
 
 A checkpoint's record is a list with a stage for each run of its --init chain, its own last. A stage holds the 64-bit
-checksums of that run's "train", "val" and "test" images, and says whether it was "supervised".
+checksums of that run's "train", "val" and "test" images, says whether it was "supervised", and what it "knows" them by.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from disentangled_io.base import UserError, listing
+from disentangled_io.files import checksum64
 from disentangled_io.splits import Data, Split, join_splits
 
 Stage = dict[str, Any]
 
 
-def stage_of(data: Data, validation: bool, supervised: bool) -> Stage:
-    parts = {"train": data.train, "val": data.test} if validation else data.splits
-    checksums = {part: torch.from_numpy(split.checksums()) for part, split in parts.items() if split}
-    return {"supervised": supervised, **checksums}
+def stage_of(splits: Mapping[str, Split | None], supervised: bool) -> Stage:
+    checksums = {part: torch.from_numpy(split.checksums()) for part, split in splits.items() if split}
+    return {"supervised": supervised, "knows": "pixels", **checksums}
 
 
-def _among(checksums: np.ndarray, stage: Stage, *parts: str) -> np.ndarray:
-    recorded = [stage[part].numpy() for part in parts if part in stage]
-    return np.isin(checksums, np.concatenate([np.zeros(0, np.int64), *recorded]))
+def byte_checksums(split: Split) -> np.ndarray:
+    """The checksums of a stage that knows "bytes": those of each file, or of each image as its array has it."""
+    if split.files:
+        contents: Iterable[Any] = (Path(os.fsdecode(path)).read_bytes() for path in split.files.paths[split.rows])
+    else:
+        contents = (image.data for block in split.blocks() for image in block)
+    return np.array([checksum64(hashlib.sha256(content)) for content in contents], np.int64)
 
 
-class _Seen(NamedTuple):
-    """For each image of a test set, whether a checkpoint was trained on it."""
-
-    with_labels: np.ndarray
-    without_labels: np.ndarray
-    duplicate: np.ndarray  # the run held this very test set out, and trained on a copy of the image
-
-    @property
-    def at_all(self) -> np.ndarray:
-        return self.with_labels | self.without_labels | self.duplicate
+def _among(split: Split, stage: Stage, part: str = "train") -> np.ndarray:
+    checksums = split.checksums() if stage["knows"] == "pixels" else byte_checksums(split)
+    return np.isin(checksums, stage.get(part, []))
 
 
-def find_seen(test: Split, record: Sequence[Stage]) -> _Seen:
-    checksums = test.checksums()
-    with_labels, without_labels, duplicate = np.zeros((3, len(test)), bool)
-    for stage in record:
-        trained_on = _among(checksums, stage, "train")
-        if _among(checksums, stage, "val", "test").all():
-            duplicate |= trained_on
-        elif stage["supervised"]:
-            with_labels |= trained_on
-        else:
-            without_labels |= trained_on
-    return _Seen(with_labels, without_labels, duplicate)
+def trained_on(split: Split, data: Data, record: Sequence[Stage], supervised: bool) -> np.ndarray:
+    """Which images of `split` the stages of that kind were trained on, themselves or through another of their group."""
+    seen = np.zeros(len(split), bool)
+    for stage in [stage for stage in record if stage["supervised"] == supervised]:
+        seen |= _among(split, stage)
+        for other in data.splits.values() if split.groups is not None else ():
+            seen |= np.isin(
+                np.asarray(split.groups), np.setdiff1d(np.asarray(other.groups)[_among(other, stage)], [-1])
+            )
+    return seen
 
 
-def unseen(source: str, record: Sequence[Stage], data: Data, published: bool = False) -> np.ndarray:
-    """Which of `data.test` to score the checkpoint `source` on. It says what it found, and sets `data.trained_on`.
+def leave_out_seen(data: Data, record: Sequence[Stage], source: str, whole: bool) -> None:
+    """The one rule for trainers and evaluations: a test image that was trained on leaves `data.test`.
 
-    A `published` test set stays whole.
+    The probes count too, since they learn the labels of the training images. There are two exceptions. A test set that
+    must stay `whole` does. And one may pre-train without labels on everything, and label some images afterwards.
     """
-    assert data.test is not None
-    total = len(data.test)
-    seen = find_seen(data.test, record)
-    if record:
-        data.trained_on = int(seen.at_all.sum())
-    if seen.with_labels.all():
-        raise UserError(
-            f"{source} was trained on all {total} test images, with labels. Put new ones in a test folder, or use the "
-            "split that it was trained with: its files under their old names, and --validation only if it had that."
-        )
+    test = data.test
+    if not test:
+        return
+    with_labels, without_labels = (trained_on(test, data, record, supervised) for supervised in (True, False))
+    data.trained_on = int(np.sum(with_labels | without_labels)) if record else None
+    for fitted in (data.labelled, data.val) if not data.published else ():
+        if fitted:
+            with_labels |= np.isin(test.checksums(), fitted.checksums())
 
-    fair_use = seen.without_labels.sum() > total / 2  # pre-training on every image, and labelling some afterwards
-    leave = seen.with_labels if fair_use else seen.with_labels | seen.without_labels
-    if published or leave.all():
-        leave = np.zeros(total, bool)
+    pretrained_on_most = np.sum(without_labels & ~with_labels) > np.sum(~with_labels) / 2
+    leave = with_labels if pretrained_on_most else with_labels | without_labels
+    if whole and not with_labels.all():
+        leave = np.zeros(len(test), bool)
     if leave.any():
-        names = listing(data.test.take(leave).names(), 3)
-        data.notes.add(
-            f"{source}: leaving out {leave.sum()} of {total} test image(s), which it was trained on: {names}."
+        what = f"{leave.sum()} of {len(test)} test image(s), which it or its probes were trained on"
+        data.notes.add(f"{source}: leaving out {what}: {listing(test.take(leave).names(), 3)}.")
+    if stay := np.count_nonzero((with_labels | without_labels) & ~leave):
+        why = "They stay, since a named data set keeps its split"
+        why = why if whole else "It saw no label, so they are scored all the same; new images may score lower"
+        data.notes.add(f"{source} was trained on {stay} of {len(test)} test image(s). {why}.")
+    data.test = test.take(~leave) or None
+
+
+def require_unseen(data: Data, record: Sequence[Stage], source: str, whole: bool) -> None:
+    """`leave_out_seen` for an evaluation, which has nothing to do without a test image."""
+    total = len(data.test or ())
+    leave_out_seen(data, record, source, whole)
+    if total and not data.test:
+        raise UserError(
+            f"{source} or its probes were trained on all {total} test images, with labels. Put new ones in a test "
+            "folder, or use the split that it was trained with: the same files' names, --group and --validation."
         )
-    if stay := np.count_nonzero(seen.at_all & ~leave):
-        if published:
-            why = "They stay, since a named data set keeps its split"
-        elif fair_use:
-            why = "It saw no label, so they are scored all the same; new images may score lower"
-        else:
-            why = "They are copies of its training images in its own split, and stay"
-        data.notes.add(f"{source} was trained on {stay} of {total} test image(s). {why}.")
-    return ~leave
 
 
 def share_test_sets(datas: Sequence[Data]) -> None:
     """Cut the readings of each data set down to the test images that all of them have kept."""
     for origin in dict.fromkeys(data.origin for data in datas):
-        _share_test_set([data for data in datas if data.origin == origin])
+        tests = [(data, data.test) for data in datas if data.origin == origin and data.test]
+        if len(tests) < 2:
+            continue
+        shared = functools.reduce(np.intersect1d, [test.checksums() for _, test in tests])
+        if not len(shared):
+            raise UserError(
+                f"the checkpoints have no unseen test image of {tests[0][0].name} in common. Score each alone."
+            )
+        for data, test in tests:
+            if not (kept := np.isin(test.checksums(), shared)).all():
+                data.test = test.take(kept)
+                data.notes.add(f"All are tested on the {len(data.test)} image(s) that suit every checkpoint.")
 
 
-def _share_test_set(datas: Sequence[Data]) -> None:
-    tests = [data.test for data in datas if data.test]
-    if len(tests) < 2:
-        return
-    shared = functools.reduce(np.intersect1d, [test.checksums() for test in tests])
-    if not len(shared):
-        datas[0].notes.add(
-            "The checkpoints have no test image in common, so each is tested on its own, and scores do not compare."
-        )
-        return
-    for data in datas:
-        if data.test and not (kept := np.isin(data.test.checksums(), shared)).all():
-            data.test = data.test.take(kept)
-            data.notes.add(f"All are tested on the {len(data.test)} image(s) that suit every checkpoint.")
-
-
-def restore_splits(source: str, record: Sequence[Stage], data: Data, validation: bool) -> None:
+def restore_splits(data: Data, record: Sequence[Stage], source: str, validation: bool) -> None:
     """For a caller that wants every image: put each in the split that the run `source` had it in.
 
     Images that the run never met stay where they are, as do those of a data set that it held nothing out of.
@@ -122,22 +119,21 @@ def restore_splits(source: str, record: Sequence[Stage], data: Data, validation:
     splits = data.splits
     if not record or not data.test:
         return
-    seen = find_seen(data.test, record)
-    data.trained_on = int(seen.at_all.sum())
+    with_labels = trained_on(data.test, data, record, supervised=True)
+    data.trained_on = int(np.sum(with_labels | trained_on(data.test, data, record, supervised=False)))
     if data.trained_on:
         data.notes.add(f"{source} was trained on {data.trained_on} of the {len(data.test)} held-out image(s).")
     if any(split.store is not data.train.store for split in splits.values()):  # each split is an array of its own
         return
 
     whole = join_splits(list(splits.values()))
-    part = np.repeat(list(splits), [len(split) for split in splits.values()]).astype("U5")
-    checksums, own = whole.checksums(), record[-1]
-    in_train, in_test = _among(checksums, own, "train"), _among(checksums, own, "val" if validation else "test")
-    before = part.copy()
+    before = np.repeat(list(splits), [len(split) for split in splits.values()]).astype("U5")
+    in_train, in_test = _among(whole, record[-1]), _among(whole, record[-1], "val" if validation else "test")
+    part = before.copy()
     if in_test.any():
         part[in_test & ~in_train & (part == "train")] = "test"
         part[in_train & ~in_test] = "train"
-    part[np.flatnonzero(before == "test")[seen.with_labels]] = "train"
+    part[np.flatnonzero(before == "test")[with_labels]] = "train"
     if moved := np.count_nonzero(part != before):
         data.notes.add(f"Moving {moved} image(s) to the split that {source} had them in.")
         data.train, data.val, data.test = (whole.take(part == name) for name in ("train", "val", "test"))

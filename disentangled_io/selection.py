@@ -2,13 +2,94 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from disentangled_io.base import UserError, listing, say
-from disentangled_io.splits import Data, Split, hold_out, join_splits
+from disentangled_io.base import Args, UserError, listing, say
+from disentangled_io.reader import Reader
+from disentangled_io.splits import Data, Split, hold_out, is_known, join_splits
+
+_PERSON = re.compile(r"(id[\W_]*)?(patient|subject)([\W_]*id)?", re.IGNORECASE)
+
+
+def select(data: Data, args: Args, reader: Reader) -> None:
+    """Apply --factors, --label, --group, --validation and --limit."""
+    factors = choose_factors(data, args.dataset, args.factors, args.label)
+    group = data.group = None if data.published else _choose_group(data, args.group, args.dataset)
+
+    held_out = data.val if args.validation else data.test or data.val
+    if reader.few_shot and held_out and _has_novel_classes(data, held_out):
+        data.notes.add(
+            f"The held-out images of {args.dataset} share no class with training: theirs are the novel ones."
+        )
+        _keep_classes_of(held_out, data)
+        data.test, data.val = held_out, None
+    else:
+        if not data.published:
+            _keep_classes_of(data.train, data)
+        choose_held_out(data, *strata(data), args.validation, reader.keep_unlabelled, together=not data.published)
+    if group and not (data.test or reader.keep_unlabelled):
+        raise UserError(
+            f"{args.dataset} has too few values of {group} to hold any out. Add more, or pass --group none."
+        )
+    cut_down(data, factors, args.limit, args.seed)
+
+
+def _choose_group(data: Data, wanted: str | None, dataset: str) -> str | None:
+    """The factor whose values must each stay in one split. It fills in the splits' `groups`."""
+    if wanted is None:
+        names = {name: name for name in data.train.factors} | data.aliases
+        people = [name for heading, name in names.items() if _PERSON.fullmatch(heading) and name != data.label]
+        if len(people) > 1:
+            raise UserError(f"{dataset} has the columns {listing(people)}. Name the one to keep together with --group.")
+        group = people[0] if people and people[0] in data.train.factors else None
+    else:
+        group = None if wanted.lower() == "none" else _find_factor(data, wanted, dataset)
+    if group is None:
+        return None
+    if group == data.label:
+        raise UserError(f"--group {wanted} is the class, so no held-out image could be scored. Choose another --label.")
+
+    columns = [split.factors[group] for split in data.splits.values()]
+    values = np.unique(np.concatenate([column[is_known(column)] for column in columns]))
+    for split, column in zip(data.splits.values(), columns, strict=True):
+        split.groups = np.where(is_known(column), np.searchsorted(values, column), -1)
+    heading = next((alias for alias, name in data.aliases.items() if name == group), group)
+    for (one, first), (other, second) in itertools.combinations(zip(data.splits, columns, strict=True), 2):
+        if len(shared := np.intersect1d(first[is_known(first)], second)):
+            shown = [data.values[group][value] if group in data.values else f"{value:.15g}" for value in shared]
+            raise UserError(
+                f"the split of {dataset} cuts through the column {heading}: {listing(shown, 3)} has images in both "
+                f"{one} and {other}, which would flatter the scores. Mend the split, or pass --group none."
+            )
+    data.notes.add(f"Images with the same {heading} stay on one side of the split. --group none turns that off.")
+    return group
+
+
+def _has_novel_classes(data: Data, held_out: Split) -> bool:
+    if not data.label or data.published:
+        return False
+    classes = set(held_out.factors[data.label]) - {-1}
+    return len(classes) > 1 and classes.isdisjoint(data.train.factors[data.label])
+
+
+def _keep_classes_of(source: Split, data: Data) -> None:
+    """Number the classes anew, with −1 for those that `source` has no image of."""
+    if not data.label:
+        return
+    kept = np.setdiff1d(source.factors[data.label], [-1])
+    if source is data.train and (
+        lacking := [data.classes[code] for code in np.setdiff1d(range(len(data.classes)), kept)]
+    ):
+        data.notes.add(f"The training set has no class {listing(lacking)}, so their images cannot be scored.")
+    for split in data.splits.values():
+        codes = split.factors[data.label]
+        split.factors[data.label] = np.where(np.isin(codes, kept), np.searchsorted(kept, codes), -1)
+    data.values[data.label] = [data.classes[code] for code in kept]
 
 
 def choose_factors(data: Data, dataset: str, factors: Sequence[str] | None, label: str | None) -> list[str]:
@@ -45,46 +126,42 @@ def strata(data: Data) -> tuple[str | None, str | None]:
 
 
 def choose_held_out(
-    data: Data, test_by: str | None, val_by: str | None, validation: bool, keep_unlabelled: bool, any_class: bool
+    data: Data, test_by: str | None, val_by: str | None, validation: bool, keep_unlabelled: bool, together: bool
 ) -> None:
-    """Make `data.test` the images to score on. Without labels there are none.
-
-    With `any_class`, held-out images stay even if no training image has their label.
-    """
+    """Make `data.test` the images to score on. Without labels there are none. `together` is as in `hold_out`."""
     factors, given_val, given_test = data.train.factors, data.val, data.test
     if data.label:
-        data.val = _scorable(data.val, "validation", data, keep_unlabelled, any_class)
-        data.test = _scorable(data.test, "test", data, keep_unlabelled, any_class)
+        data.val = _labelled(data.val, "validation", data, quiet=keep_unlabelled)
+        data.test = _labelled(data.test, "test", data, quiet=keep_unlabelled)
     from_train = bool(factors) and not (data.test or data.val)
     if from_train:
-        data.train, data.test = hold_out(data.train, test_by, by_name=data.by_name)
+        data.train, data.test = hold_out(data.train, test_by, by_name=data.by_name, together=together)
     elif factors and not data.test:
         data.test, data.val = data.val, None
 
     if factors and validation and data.val:
         data.test, data.val = given_val if keep_unlabelled else data.val, None
     elif factors and validation:
-        data.train, data.test = hold_out(data.train, val_by, by_name=data.by_name)
+        data.train, data.test = hold_out(data.train, val_by, by_name=data.by_name, together=together)
     elif keep_unlabelled:  # the caller also wants the held-out images that cannot be scored
         if from_train and data.test:
             given_test = join_splits([data.test, given_test]) if given_test else data.test
         data.val, data.test = (given_val, given_test) if given_test else (None, given_val)
-    if not data.test:
-        data.test = data.label = None
+    if together and data.label and not keep_unlabelled:  # a unit brings all its images along
+        data.test = _labelled(data.test, "test", data, quiet=False, trained=True)
+    data.test = data.test or None
 
 
-def _scorable(split: Split | None, part: str, data: Data, quiet: bool, any_class: bool) -> Split | None:
-    """The held-out images that have a label, and one that some training image has too."""
+def _labelled(split: Split | None, part: str, data: Data, quiet: bool, trained: bool = False) -> Split | None:
+    """The held-out images that have a label. With `trained`, it must be one that a training image has."""
     if not split or not data.label:
         return split
     labels = split.factors[data.label]
-    scorable = labels >= 0
-    if not any_class:
-        scorable &= np.isin(labels, data.train.factors[data.label])
+    scorable = (labels >= 0) & (np.isin(labels, data.train.factors[data.label]) | (not trained))
     if not (scorable.all() or quiet):
         names = split.take(~scorable).names()
         data.notes.add(
-            f"Leaving out {len(names)} {part} image(s) that have no {data.label} of training's: {listing(names, 3)}."
+            f"Leaving out {len(names)} {part} image(s) with no {data.label} of training's: {listing(names, 3)}."
         )
     return split.take(scorable)
 
@@ -122,6 +199,10 @@ def report_data(name: str, data: Data) -> None:
     factors = {f: len(data.values[f]) if f in data.values else "continuous" for f in data.train.factors}
     if others := [f"{factor} ({values})" for factor, values in factors.items() if factor != data.label]:
         say(f"  other factors: {listing(others)}")
+    if high == 0 and data.train.files:
+        raise UserError(
+            f"the images of {name} are read as blank. If they are 16-bit colour, save them as grey or 8-bit."
+        )
     if high < 32:
         data.notes.add(
             f"The images of {name} are nearly black. If they have 10 or 12 bits, save them as grey, or in 8 bits."

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disentangled_io.base import Notes
-from disentangled_io.files import checksum64
-from disentangled_io.images import Files, FramedArray, ImageFiles
+from disentangled_io.images import Files, FramedArray, ImageFiles, pixel_checksum
 
 MAX_HELD_OUT = 10_000
 ROLES = dict(train="train", training="train", val="val", valid="val", validation="val", test="test", testing="test")
@@ -26,11 +26,13 @@ ROLES = dict(train="train", training="train", val="val", valid="val", validation
 class Split:
     """Some rows of a store of uint8 images, with what is known about each."""
 
-    store: np.ndarray | ImageFiles | FramedArray  # N×H×W×C, where C is 1 or 3
+    store: Any  # N×H×W×C, where C is 1 or 3: an array, or ImageFiles or a FramedArray, which index like one
     rows: np.ndarray
     factors: dict[str, np.ndarray] = field(default_factory=dict)  # a value per row; −1 or NaN where it is unknown
     on_gpu: Tensor | None = None
     files: Files | None = None  # if the store was decoded from files
+    groups: np.ndarray | None = None  # for each row, the number of its patient or the like; −1 if it is unknown
+    array: str = "train"  # in a .npz, the split whose array is the store
     _checksums: np.ndarray | None = field(default=None, init=False, repr=False)  # once they have been asked for
 
     @staticmethod
@@ -43,7 +45,8 @@ class Split:
 
     def take(self, which: np.ndarray) -> Split:
         factors = {name: values[which] for name, values in self.factors.items()}
-        taken = Split(self.store, self.rows[which], factors, files=self.files)
+        groups = None if self.groups is None else self.groups[which]
+        taken = replace(self, rows=self.rows[which], factors=factors, groups=groups, on_gpu=None)
         taken._checksums = None if self._checksums is None else self._checksums[which]
         return taken
 
@@ -54,11 +57,11 @@ class Split:
         drawn = np.random.default_rng(seed).permutation(len(self))[:count]
         return self.take(np.sort(drawn))
 
-    def complete(self) -> Split:
-        """The rows for which every factor is known."""
+    def complete(self, names: Sequence[str]) -> Split:
+        """The rows for which these factors are all known."""
         known = np.ones(len(self), bool)
-        for values in self.factors.values():
-            known &= is_known(values)
+        for name in names:
+            known &= is_known(self.factors[name])
         return self.take(known)
 
     def images(self, which: Any = slice(None)) -> Tensor:
@@ -67,14 +70,18 @@ class Split:
         return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
     def checksums(self) -> np.ndarray:
-        """An int64 for each image's content: its file's bytes, or its pixels in an array."""
+        """An int64 for each image's decoded pixels, which is the same in a file of any kind and in an array."""
         if self.files is not None:
             return self.files.checksums[self.rows]
         if self._checksums is None:
-            store = self.store.array if isinstance(self.store, FramedArray) else self.store
-            blocks = (np.ascontiguousarray(store[self.rows[i : i + 1024]]) for i in range(0, len(self), 1024))
-            self._checksums = np.array([checksum64(image.data) for block in blocks for image in block], np.int64)
+            blocks = (np.repeat(block, 3 // block.shape[3], axis=3) for block in self.blocks())
+            self._checksums = np.array([pixel_checksum(image) for block in blocks for image in block], np.int64)
         return self._checksums
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """An array's images as they were read, a few at a time."""
+        store = self.store.array if isinstance(self.store, FramedArray) else self.store
+        return (np.ascontiguousarray(store[self.rows[i : i + 256]]) for i in range(0, len(self), 256))
 
     def names(self) -> list[str]:
         """Each image's file, relative to the data set's folder. An array's images are named by their row in it."""
@@ -98,10 +105,14 @@ class Data:
     centre: float = 1.0  # share of the side that evaluation keeps
     labelled: Split | None = None  # the training images that have a label; `load_data` fills it in
     by_name: bool = False  # whether a file's name decides if it is held out
-    digest_then: str = ""  # the hash by which an older release knew these data, for a run that it began
+    published: bool = False  # whether it keeps its paper's protocol and its whole test set
+    stored_digest: str = ""  # the hash by which a resumed run knows these very data, if it is not today's
+    to_store: dict[str, Any] | None = None  # each image's split and labels, for a trainer's checkpoint
+    group: str | None = None  # the factor whose values each stay in one split
     aliases: dict[str, str] = field(default_factory=dict)  # other names of factors, such as the class's heading
     spare: list[str] = field(default_factory=list)  # factors that are kept only if a flag names them
     trained_on: int | None = None  # how many test images the checkpoint under test has seen, if that is known
+    record: list[dict[str, Any]] = field(default_factory=list)  # the images that that checkpoint was trained on
     name: str = ""  # as --dataset has it
     origin: tuple[Any, ...] = ()  # equal for readings of one data set
     notes: Notes = field(default_factory=Notes)  # what was assumed or left out in reading it
@@ -117,12 +128,12 @@ class Data:
         return {name: split for name, split in named.items() if split}
 
 
-def digest_splits(data: Data) -> str:
+def digest_splits(data: Data, checksums: Callable[[Split], np.ndarray] = Split.checksums) -> str:
     """A hash of each split's images, in their order, and of their factors."""
     digest = hashlib.sha256()
     for part, split in data.splits.items():
         digest.update(f"{part} {len(split)}".encode())
-        for column in (split.checksums(), *split.factors.values()):
+        for column in (checksums(split), *split.factors.values()):
             digest.update(column.tobytes())
     return digest.hexdigest()[:24]
 
@@ -135,27 +146,56 @@ def digest_sample(split: Split) -> str:
     return f"{len(split)} images, digest {digest.hexdigest()[:12]}"
 
 
-def hold_out(split: Split, by: str | None = None, share: float = 0.2, by_name: bool = False) -> tuple[Split, Split]:
+def units_of(splits: Sequence[Split]) -> np.ndarray:
+    """A number for each image of these splits. Copies share one, as do the images of a group: they belong together."""
+    from scipy.sparse import coo_array, csgraph
+
+    picture = np.unique(np.concatenate([split.checksums() for split in splits]), return_inverse=True)[1]
+    if splits[0].groups is None:
+        return picture
+    group = np.concatenate([np.asarray(split.groups) for split in splits])
+    known, nodes = group >= 0, len(picture) + group.max(initial=0) + 1  # a graph of the pictures, and then the groups
+    links = coo_array((known[known], (picture[known], len(picture) + group[known])), shape=(nodes, nodes))
+    return csgraph.connected_components(links, directed=False)[1][picture]
+
+
+def hold_out(
+    split: Split, by: str | None = None, share: float = 0.2, by_name: bool = False, together: bool = False
+) -> tuple[Split, Split]:
     """(the rest, a random part), stratified by the factor `by`. No seed moves it, so all runs share a test set.
 
     With `by_name`, files queue by a hash of their names, so one file more or less moves at most one other.
+    With `together`, each unit, as `units_of` has them, stays on one side.
     """
-    groups = split.factors[by] if by else np.zeros(len(split), int)
-    labels = np.unique(groups[groups >= 0])
+    labels = split.factors[by] if by else np.zeros(len(split), int)
+    known = labels >= 0
     if by_name:
         order = np.argsort([_hash_name(name) for name in split.names()], kind="stable")
-        most = MAX_HELD_OUT // max(1, len(labels))  # per group, so that no group's part depends on another's size
+        most = MAX_HELD_OUT // max(1, len(np.unique(labels[known])))  # so that no class's part depends on another's
     else:
         order = np.random.default_rng(20_211_206).permutation(len(split))
         most = MAX_HELD_OUT
-        share = min(share, most / max(1, int(np.sum(groups >= 0))))
+        share = min(share, most / max(1, int(known.sum())))
 
-    held, queued_groups = np.zeros(len(split), bool), groups[order]
-    for label in labels:
-        members = order[queued_groups == label]
-        count = max(1, min(most, round(share * len(members))))
-        held[members[: min(count, len(members) - 1)]] = True  # a group always keeps one image to train on
-    return split.take(~held), split.take(held)
+    # A unit queues where its first image does: with its class, or if it has several, with the others that have.
+    unit = units_of([split]) if together else np.arange(len(split))
+    classes_of: dict[int, list[int]] = defaultdict(list)
+    for row in order[known[order]].tolist():
+        classes_of[unit[row]].append(labels[row])
+    queues: dict[int, list[int]] = defaultdict(list)
+    for number, classes in classes_of.items():
+        queues[classes[0] if len(set(classes)) == 1 else -1].append(number)
+
+    held: list[int] = []
+    for label, queue in queues.items():
+        images = sum(len(classes_of[number]) for number in queue)
+        wanted = max(1, min(most if label >= 0 else MAX_HELD_OUT, round(share * images)))
+        for number in queue[:-1]:  # each queue keeps a unit to train on
+            if wanted > 0:
+                held.append(number)
+                wanted -= len(classes_of[number])
+    is_held = np.isin(unit, held)
+    return split.take(~is_held), split.take(is_held)
 
 
 def _hash_name(path: str) -> bytes:
@@ -167,11 +207,13 @@ def join_splits(splits: Sequence[Split]) -> Split:
     """The rows of all `splits`, in order. If their stores differ, the images are copied, in the first one's shape."""
     first, *others = [split for split in splits if len(split)]
     factors = {name: np.concatenate([s.factors[name] for s in (first, *others)]) for name in first.factors}
+    groups = None if first.groups is None else np.concatenate([np.asarray(s.groups) for s in (first, *others)])
     if all(split.store is first.store for split in others):
-        return Split(first.store, np.concatenate([s.rows for s in (first, *others)]), factors, files=first.files)
+        rows = np.concatenate([s.rows for s in (first, *others)])
+        return replace(first, rows=rows, factors=factors, groups=groups, on_gpu=None)
     images = [split.images().expand(-1, 3, -1, -1) for split in (first, *others)]
     images = [F.interpolate(part, images[0].shape[2:], mode="bilinear", antialias=True) for part in images]
-    return Split.of(torch.cat(images).permute(0, 2, 3, 1).numpy(), factors)
+    return replace(Split.of(torch.cat(images).permute(0, 2, 3, 1).numpy(), factors), groups=groups)
 
 
 def to_float(images: Tensor) -> Tensor:

@@ -41,14 +41,18 @@ def load_published(args: Args, spec: EncoderSpec, notes: Notes) -> Data:
             files.append(str(file))
             labels.append(label)
             part_of.append(part)
-    whole = load_files(files, {"class": labels, "part": part_of}, spec.image_size, Reader.from_args(args, notes, spec))
+    whole = load_files(
+        files, {"class": labels, "part": part_of}, Reader.from_args(args, notes, spec, published=True), spec.image_size
+    )
     where = whole.factors.pop("part")
     train, val, test = (whole.take(where == part) for part in ("train", "val", "test"))
     if args.validation:  # validation images take the test set's place
         train, test = (train, val) if val else hold_out(train, "class")
         val = val.take(np.arange(0))
     train = train.sample(args.limit, args.seed)
-    data = Data(train, test, val, {"class": list(names)}, "class", labelled=train, name=name, notes=notes)
+    data = Data(
+        train, test, val, {"class": list(names)}, "class", labelled=train, published=True, name=name, notes=notes
+    )
     report_data(name, data)
     return data
 
