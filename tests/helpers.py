@@ -73,7 +73,8 @@ def without_pictures():
     """Drawing takes most of a tiny run's time."""
     patches = ExitStack()
     partitions = ("disentangled_io.partitions.draw_sides", "disentangled_io.partitions._draw_subsets")
-    for name in (*partitions, "common.plot_curves", "common._draw_neighbours", "common.report_chunks", "vaes.draw"):
+    runs = ("disentangled_io.runs.plot_curves", "disentangled_io.runs.draw_neighbours")
+    for name in (*partitions, *runs, "common.report_chunks", "vaes.draw"):
         patches.enter_context(mock.patch(name, lambda *_, **__: {}))
     return patches
 

@@ -2,7 +2,7 @@
 
 All cases share one subprocess. To run some alone, from the root:
 
-  PYTHONPATH=. python tests/test_gpu_commands.py moco fewshot
+  PYTHONPATH=. python tests/training/test_gpu_commands.py moco fewshot
 """
 
 import importlib
