@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import common
 import simclr_ipirm
-from benchmarks.speed import race
+from benchmarks.timing import Learner, race
+from disentangled_io.base import optional
 
 
 class _Views(Dataset[list[torch.Tensor]]):
@@ -32,25 +33,19 @@ class _Views(Dataset[list[torch.Tensor]]):
 
 
 def _our_epoch(split: common.Split, args: common.Args) -> Callable[[], None]:
-    model = common.distribute(simclr_ipirm.SimCLR(args), args)
-    optimizer, augment = torch.optim.Adam(model.parameters(), fused=True), common.Augment.from_args(args)
+    simclr = Learner(simclr_ipirm, args)
     sides = torch.randint(2, (len(split), 8), device=args.device).float()
 
     def epoch() -> None:
         for index, images in common.batches(split, args.batch_size, args, shuffle=True):
-            loss, _ = simclr_ipirm.step_loss(model, augment(images), augment(images), sides[index], args)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+            loss = simclr.step(images, sides[index])
         loss.item()  # wait for the device
 
     return epoch
 
 
 def _their_epoch(split: common.Split, args: common.Args, workers: int) -> Callable[[], None]:
-    losses, modules, transforms = (
-        common.optional(f"lightly.{part}") for part in ("loss", "models.modules", "transforms")
-    )
+    losses, modules, transforms = (optional(f"lightly.{part}") for part in ("loss", "models.modules", "transforms"))
     transform = transforms.SimCLRTransform(
         args.image_size, cj_strength=0.5, min_scale=args.crop_area, gaussian_blur=args.blur
     )
