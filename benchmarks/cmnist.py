@@ -84,7 +84,7 @@ def draw_partitions(path: Path, images: Tensor, digits: Tensor, sides: Tensor, t
 
 def describe_partitions(folder: Path, found: list[Result]) -> list[Result]:
     """Each partition's agreement with colour, digit and slant. Draws them as partitions.png."""
-    args, _ = common.read_run(folder, "simclr_ipirm")
+    args = common.read_run(folder, "simclr_ipirm").args
     train = common.load_data(args).train
     images, digits = train.images() / 255, torch.from_numpy(train.factors["digit"])
     table = np.loadtxt(folder / "partitions.csv", delimiter=",", skiprows=1, usecols=range(1, 1 + len(found)), ndmin=2)

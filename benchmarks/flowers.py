@@ -24,6 +24,8 @@ from sklearn.metrics import adjusted_rand_score
 
 import common
 from benchmarks.lab import PROBES, Lab, Result, seeded, show
+from disentangled_io.folders import find_images
+from disentangled_io.images import open_image, read_image
 
 RESNET = "hf:timm/resnet18.a1_in1k"
 DINO = "hf:facebook/dinov2-small"
@@ -37,11 +39,10 @@ def data_args(*flags: str) -> common.Args:
 
 def probe_frozen(lab: Lab, source: str, size: int) -> Result:
     """The probes that end a training run, on an encoder that is not trained any further."""
-    args = data_args("--dataset", lab.args.folder, "--image-size", str(size), "--precision", lab.args.precision)
+    args = data_args("--dataset", lab.args.folder, "--precision", lab.args.precision)
     with redirect_stdout(io.StringIO()):
-        encoder = common.open_checkpoint(source, args)
-        encoder.spec.image_size = size
-        return common.probe(encoder, common.load_data(args), args)
+        encoder = common.load_encoder(source, args.device).at_size(size)
+        return common.probe(encoder, common.load_data(args, encoder.spec), args)
 
 
 def tint(photo: Image.Image) -> Image.Image:
@@ -69,12 +70,12 @@ def stock_watermark(photo: Image.Image) -> Image.Image:
 
 def plant(source: Path, target: Path, artefact: Callable[[Image.Image], Image.Image]) -> None:
     """Copy the photos, with the artefact on a random half of them, and list which in labels.csv."""
-    paths = [Path(path) for path in common.find_images(source)]
+    paths = [Path(path) for path in find_images(source)]
     chosen = np.random.default_rng(0).permutation(len(paths)) < len(paths) / 2
     rows = [["file", "class", "planted"]]
     for path, planted in zip(paths, chosen, strict=True):
         name = path.relative_to(source).with_suffix(".png")  # without loss, so that compression tells nothing
-        photo = common.open_image(str(path))
+        photo = open_image(str(path))
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (artefact(photo) if planted else photo).save(target / name, compress_level=1)
         rows.append([name.as_posix(), path.parent.name, "yes" if planted else "no"])
@@ -107,7 +108,7 @@ def draw_ends(path: Path, rows: Sequence[tuple[str, Path, Path, int]]) -> None:
                     members = [row for row in csv.DictReader(file) if row[f"partition_{number}"] == str(side)]
                 firmness = {row["file"]: float(row[f"firmness_{number}"]) for row in members}
                 files += [photos / name for name in sorted(firmness, key=firmness.__getitem__, reverse=True)[:5]]
-            pixels = torch.from_numpy(np.stack([common.read_image(str(file), 80) for file in files]))
+            pixels = torch.from_numpy(np.stack([read_image(str(file), 80) for file in files]))
             labels = [] if side else [label for label, *_ in rows]
             common.show_images(axes, common.to_float(pixels.permute(0, 3, 1, 2)), 5, f"subset {side}", labels)
             print(f"\n{path}, subset {side}: {' '.join(file.stem for file in files)}")
@@ -138,12 +139,12 @@ STYLES: dict[str, Callable[[Image.Image], Image.Image]] = {
 
 def groups(lab: Lab) -> None:
     """The search against k-means: on one factor of four values, and on two independent factors of two."""
-    paths, rng = common.find_images(lab.args.folder), np.random.default_rng(0)
+    paths, rng = find_images(lab.args.folder), np.random.default_rng(0)
     paths = [paths[i] for i in rng.permutation(len(paths))[:400]]
     truth = {"styles": {"style": rng.integers(4, size=400)}}
     truth["marks"] = {"watermark": rng.integers(2, size=400), "grey": rng.integers(2, size=400)}
-    args = data_args("--image-size", "160", "--precision", lab.args.precision)
-    encoder = common.open_checkpoint(RESNET, args)
+    args = data_args("--precision", lab.args.precision)
+    encoder = common.load_encoder(RESNET, args.device).at_size(160)
     example = importlib.import_module("examples.find_splits")
 
     print("\nAdjusted Rand index\n\n| factor | best single partition | first two together | --groups 2 | --groups 4 |")
@@ -151,14 +152,14 @@ def groups(lab: Lab) -> None:
     for name, factors in truth.items():
         images = []
         for i, path in enumerate(paths):
-            photo = ImageOps.fit(common.open_image(path), (160, 160))
+            photo = ImageOps.fit(open_image(path), (160, 160))
             if name == "styles":
                 photo = list(STYLES.values())[factors["style"][i]](photo)
             else:
                 photo = stock_watermark(photo) if factors["watermark"][i] else photo
                 photo = STYLES["grey"](photo) if factors["grey"][i] else photo
             images.append(np.asarray(photo.convert("RGB")))
-        features = common.features(encoder, common.Split.of(np.stack(images)), args, 160)
+        features = common.features(encoder, common.Split.of(np.stack(images)), args)
         common.seed(0)
         sides = [side for side, _ in example.find_splits(features, 4)]
         others = [2 * sides[0] + sides[1], *(example.find_groups(features, count)[0] for count in (2, 4))]

@@ -56,6 +56,7 @@ from torch import Tensor
 import common
 import simclr_ipirm
 from common import Args
+from disentangled_io.commands import HelpFormatter
 
 ROOT = Path(__file__).resolve().parents[1]
 Check = Callable[[], str]  # it returns what it found, and raises if it fails
@@ -184,13 +185,13 @@ def compare_step(precision: str, args: Args) -> str:
     """SimCLR's loss and gradient with 8 partitions, from the same weights and views as in fp32 on the CPU."""
     flags = simclr_ipirm.parse_args(f"--preset stl10 --arch {'cnn' if args.small else 'convnet'} --device cpu".split())
     common.seed(0)
-    model = simclr_ipirm.SimCLR(flags)
+    model = simclr_ipirm.build_model(common.Encoder.from_args(flags), flags)
     images = F.interpolate(torch.randint(256, (32, 3, 4, 4), dtype=torch.uint8), 32)  # coloured squares
     augment = common.Augment.from_args(flags)
     inputs = augment(images), augment(images), torch.randint(2, (32, 8)).float()
 
     def step(device: str, precision: str) -> tuple[float, Tensor]:
-        settings = Args(**vars(flags) | {"device": device, "precision": precision})
+        settings = common.with_flags(flags, device=device, precision=precision)
         net = common.distribute(copy.deepcopy(model), settings)
         x1, x2, sides = (tensor.to(device) for tensor in inputs)
         loss, _ = simclr_ipirm.step_loss(net, x1, x2, sides, settings)
@@ -394,17 +395,16 @@ def report(outcomes: Iterator[tuple[str, Outcome]], args: Args) -> list[str]:
 
 
 def parse_args(argv: common.Argv = None) -> Args:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=common.Parser.Formatter)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=HelpFormatter)
     add = parser.add_argument
     add("names", nargs="*", metavar="WORD", help="run only the checks whose names hold one of these")
     add("--device", default="cuda", help="cuda, cuda:N, mps, ...")
     add("--batch-size", type=common.BATCH, default=256, help="of the speed check; the preset's is the default")
     add("--timeout", type=common.POSITIVE, default=240, help="seconds after which a check counts as failed")
     add("--small", action="store_true", help="tiny networks and fewer repeats; its speed means nothing")
-    parser.set_defaults(precision="auto")
     args = parser.parse_args(argv)
-    common.start_ranks(args)  # it settles the device and the precision
-    return args
+    settled = common.Parser("gpu", None).parse(["--device", args.device])  # as a script would settle them
+    return common.with_flags(args, device=settled.device, precision=settled.precision)
 
 
 @common.command

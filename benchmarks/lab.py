@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 import common
 from benchmarks.searches import SEARCHES
+from disentangled_io.commands import HelpFormatter
 
 Result = dict[str, Any]
 PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
@@ -87,7 +88,7 @@ Studies = Mapping[str, Callable[[Lab], None]]
 
 
 def make_parser(doc: str | None, studies: Collection[str], out: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=doc, formatter_class=common.Parser.Formatter)
+    parser = argparse.ArgumentParser(description=doc, formatter_class=HelpFormatter)
     parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(studies))
     parser.add_argument("--out", default=out, help="where the runs are kept")
     parser.add_argument("--data-dir", default=common.default_data_dir(), help="where named data sets are kept")

@@ -9,7 +9,6 @@ the scripts', which take negatives from both views, where the notebook takes the
   python -m benchmarks.randbits --bits 8 --method kway --dataset cifar10
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +22,9 @@ import common
 import kway_ipirm
 import simclr_ipirm
 from common import Args
+from disentangled_io.base import Notes
+from disentangled_io.datasets import load_cmnist
+from disentangled_io.reader import Reader
 
 View = Callable[[Tensor], Tensor]
 SMALL_COUNT, SMALL_SIDE = 12_000, 15  # the training images of the small version, and their side
@@ -38,7 +40,7 @@ class Images(NamedTuple):
 
 def load_digits(args: Args) -> tuple[Images, Images]:
     """MNIST's training images, and those to score on."""
-    data = common.load_cmnist(argparse.Namespace(data_dir=args.data_dir, colour_bias=None, test_colour_bias=None))
+    data = load_cmnist(Reader("cmnist", Notes(), args.data_dir))
     assert data.val and data.test
     generator = torch.Generator().manual_seed(args.seed)
 
@@ -57,7 +59,8 @@ def load_digits(args: Args) -> tuple[Images, Images]:
 
 def crop(images: Tensor) -> Tensor:
     side = images.shape[-1]
-    boxes = common.crop_boxes(torch.rand(len(images), 22), side, side, min_area=0.5)
+    area, aspect, corner = torch.rand(len(images), 22).split([10, 10, 2], 1)
+    boxes = common.random_boxes(area, aspect, corner, side, side, min_area=0.5)
     return common.resized_crop(images, boxes, side)
 
 
@@ -260,12 +263,12 @@ def parse_args(argv: common.Argv = None) -> Args:
 @common.command
 def main(argv: common.Argv = None) -> None:
     args = parse_args(argv)
-    common.check_out(args)
-    if args.dataset == "mnist":
-        results = train_and_score(*load_digits(args), crop, args)
-    else:
-        results = train_and_score(*load_photos(args), common.Augment(SMALL_SIDE, crop_area=0.2), args)
-    common.write_json(common.claim_out(args) / "results.json", results)
+    with common.Output(args) as output:
+        if args.dataset == "mnist":
+            results = train_and_score(*load_digits(args), crop, args)
+        else:
+            results = train_and_score(*load_photos(args), common.Augment(SMALL_SIDE, crop_area=0.2), args)
+        common.write_json(output.claim() / "results.json", results)
     common.say(common.table(list(results.items())))
 
 

@@ -1,14 +1,16 @@
 """Other readings of the partition search, each of which can stand in for `simclr_ipirm.find_partition`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.literal import Risk, authors_search
-from simclr_ipirm import find_partition
+from benchmarks.literal import authors_search
+from simclr_ipirm import find_partition, search_risks
 
 
 def scalar_theta_risks(z1: Tensor, z2: Tensor, membership: Tensor, temperature: float = 0.5) -> tuple[Tensor, Tensor]:
@@ -23,18 +25,29 @@ def scalar_theta_risks(z1: Tensor, z2: Tensor, membership: Tensor, temperature: 
     return (weight * (total.log() - positive)).sum(0), (weight * slope).sum(0).square()
 
 
-def scalar_theta(z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float, **options: Any) -> Tensor:
+def scalar_theta(z1: Tensor, z2: Tensor, **options: Any) -> Tensor:
     """For SimCLR's loss at τ = 0.5 only."""
-    return find_partition(z1, z2, risk=scalar_theta_risks, lambda2=lambda2, **options)
+
+    def risks(a: Tensor, b: Tensor, membership: Tensor, **unused: Any) -> tuple[Tensor, Tensor]:
+        return scalar_theta_risks(a, b, membership)
+
+    with mock.patch("simclr_ipirm.search_risks", risks):
+        return find_partition(z1, z2, **options)
 
 
-def plain_mean(z1: Tensor, z2: Tensor, *, risk: Risk, lambda2: float, **options: Any) -> Tensor:
-    def unweighted(a: Tensor, b: Tensor, membership: Tensor) -> tuple[Tensor, Tensor]:
-        loss, penalty = risk(a, b, membership)
+def plain_mean(z1: Tensor, z2: Tensor, **options: Any) -> Tensor:
+    def risks(a: Tensor, b: Tensor, membership: Tensor, **loss_options: Any) -> tuple[Tensor, Tensor]:
+        loss, penalty = search_risks(a, b, membership, **loss_options)
         undo = 0.5 / membership.mean(0).clamp_min(1e-6)  # the search multiplies by each subset's share
         return undo * loss, undo * penalty
 
-    return find_partition(z1, z2, risk=unweighted, lambda2=lambda2, **options)
+    with mock.patch("simclr_ipirm.search_risks", risks):
+        return find_partition(z1, z2, **options)
 
 
-SEARCHES: dict[str, Callable[..., Tensor]] = dict(authors=authors_search, scalar=scalar_theta, plain=plain_mean)
+def authors(z1: Tensor, z2: Tensor, *, lambda2: float, max_ratio: float, progress: Any, **loss: Any) -> Tensor:
+    """Their search has a fixed limit on the subsets' sizes, and shows no progress."""
+    return authors_search(z1, z2, risk=partial(search_risks, **loss), lambda2=lambda2)
+
+
+SEARCHES: dict[str, Callable[..., Tensor]] = dict(authors=authors, scalar=scalar_theta, plain=plain_mean)

@@ -7,7 +7,6 @@ Each method's flags are chosen on validation images, and then scored on test ima
 command. Stop it at any time: finished runs are kept. Several copies may run at once and share the work.
 """
 
-import argparse
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +18,10 @@ import torch
 import common
 from benchmarks import lab as labs
 from benchmarks.lab import Lab, Result, cell, show
+from disentangled_io.base import Notes
+from disentangled_io.datasets import load_cmnist
+from disentangled_io.files import cache_entry
+from disentangled_io.reader import Reader
 
 # ---- The methods, and how each is tuned ------------------------------------------------------------------------------
 
@@ -128,7 +131,7 @@ def full_randbits(lab: Lab) -> None:
 
 def write_tinted(path: Path, data_dir: str) -> None:
     """MNIST at 16 px, each digit mixed half and half with a colour of its own."""
-    digits = common.load_cmnist(argparse.Namespace(data_dir=data_dir, colour_bias=None, test_colour_bias=None))
+    digits = load_cmnist(Reader("cmnist", Notes(), data_dir))
     arrays: dict[str, Any] = {}
     for seed, (part, count) in enumerate({"train": 6000, "val": 5000, "test": 10_000}.items()):
         split = digits.splits[part].sample(count)
@@ -142,7 +145,7 @@ def write_tinted(path: Path, data_dir: str) -> None:
 
 def tint(lab: Lab) -> None:
     path = Path(lab.args.out) / "tinted.npz"
-    with common.cache_entry("tinted"):  # its lock keeps other copies waiting
+    with cache_entry("tinted"):  # its lock keeps other copies waiting
         if not path.exists():
             write_tinted(path, lab.args.data_dir)
     views = "--crop-area 0.5 --flip 0 --jitter 0 --grey 0"
