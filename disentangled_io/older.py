@@ -73,7 +73,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
         settings = {name: value for name, value in settings.items() if name not in _VIEWS}
     white = settings["white_point"]  # before format 3, only this flag recorded it
     spec = {"white": dict.fromkeys("IF", white) if white else None, **saved["encoder_spec"]}
-    if "sides" in saved.get("state", {}):
+    if "sides" in saved.get("state", {}) and saved["state"]["partitions"]:
         saved["state"].setdefault("firmness", torch.full(saved["state"]["sides"].shape, math.nan))
     return {"images": [], "untrained": {}, **saved, "settings": settings, "encoder_spec": spec}
 
