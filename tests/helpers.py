@@ -1,9 +1,14 @@
 import importlib
 import json
+import multiprocessing.connection
 import os
 import re
+import runpy
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import types
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +18,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
 import common
 
@@ -86,10 +92,86 @@ def start(*parts, **options):
     return subprocess.Popen([sys.executable, *words(*parts)], **{"env": env, **pipes, **options})
 
 
+class Forked:
+    """`start("-m", *parts)`, but forked from a process that has already imported torch, which saves seconds."""
+
+    def __init__(self, *parts, **variables):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(
+            ["torch._dynamo", "torchvision", "matplotlib.figure", "sklearn.ensemble", "pytest"]
+        )
+        self.output = tempfile.NamedTemporaryFile("r")
+        env = os.environ | {name: str(value) for name, value in variables.items()}
+        self.process = context.Process(target=_run_module, args=(words(*parts), env, self.output.name))
+        self.process.start()
+
+    @property
+    def returncode(self):
+        return self.process.exitcode
+
+    def communicate(self, timeout=600):
+        self.process.join(timeout)
+        self.process.kill()  # in case it has hung
+        with self.output:
+            return self.output.read(), None
+
+
+def _run_module(argv, env, output):
+    os.environ.clear()
+    os.environ.update(env)
+    descriptor = os.open(output, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    multiprocessing.set_start_method(None, force=True)  # a data loader's workers start as they usually do
+    torch.set_num_threads(1)
+    sys.argv = argv
+    with threadpool_limits(1):
+        runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def on_ranks(*parts, nodes=1, each=2):
+    """Run a module in as many processes as torchrun would, with its variables. Returns each rank's output."""
+    job = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), WORLD_SIZE=nodes * each, LOCAL_WORLD_SIZE=each)
+    ranks = [Forked(*parts, **job, RANK=rank, LOCAL_RANK=rank % each) for rank in range(nodes * each)]
+    waiting = {rank.process.sentinel: rank for rank in ranks}
+    try:
+        while waiting:  # the first to fail ends the rest, which would otherwise wait for it
+            ended = multiprocessing.connection.wait(waiting, timeout=600)
+            assert ended, "the ranks have hung"
+            for rank in map(waiting.pop, ended):
+                rank.printed = finish(rank)
+    finally:
+        for rank in waiting.values():
+            rank.process.kill()
+    return [rank.printed for rank in ranks]
+
+
 def finish(process):
     output, _ = process.communicate(timeout=600)
     assert process.returncode == 0, output
     return output
+
+
+def build(script, *flags):
+    """A trainer's settings, and the untrained model that it would start from. Images are taken to be in colour."""
+    module = importlib.import_module(script)
+    args = module.parse_args(words(*flags))
+    if script in ("discont", "mix"):
+        return args, module.build_model(args)
+    if script == "vaes":
+        return args, module.build_model(args, channels=3)
+    encoder = common.Encoder.from_args(args)
+    if script == "supervised":
+        return args, module.Classifier(encoder, classes=3)
+    if script == "simsiam_ipirm":
+        return args, module.SimSiam(encoder, args.projection_dim)
+    return args, module.build_model(encoder, args)
 
 
 def data_args(dataset, *flags):

@@ -7,7 +7,6 @@ The stored files must come from that release's code, never from today's:
 """
 
 import hashlib
-import importlib
 import json
 import shutil
 import tempfile
@@ -124,11 +123,10 @@ def features(folder):
 
 
 def resume(command, *flags):
-    """Resume a run. Returns its results, and each split's images with their labels, as the trainer got them."""
-    module = importlib.import_module(command.split()[0])
-    with mock.patch.object(module, "train", wraps=module.train) as train:
+    """Resume a run. Returns its results, and each split's images with their labels, as the trainer used them."""
+    with mock.patch.object(common, "Run", wraps=common.Run) as opened:
         results = run(command, "--resume", *flags)
-    data = train.call_args.args[1]
+    data = opened.call_args.args[1]
     splits = {}
     for part in ("train", "test"):
         split = getattr(data, part)

@@ -172,7 +172,8 @@ def test_codes_keep_their_factors_when_rows_and_columns_are_chosen():
     assert "no factor 'd'" in refused("eval_disentangle --codes codes.npz --factors d")
 
 
-def test_seeds_of_a_method_share_a_row(tiny, capsys):
+def test_seeds_of_a_method_share_a_row(tiny, capsys, monkeypatch, no_pictures):
+    monkeypatch.setattr(metrics, "draw_maps", lambda *_: None)
     for out, flags in dict(a="--seed 0", b="--seed 1", c="--beta 2").items():
         run("vaes --model beta --arch mlp --epochs 1 --dataset", tiny, flags, "--out", out)
     save_encoder("=other.pt")

@@ -1,12 +1,11 @@
 """embed.py: every image once, in the row of its own name."""
 
-import socket
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import finish, patterned, refused, run, save_encoder, save_images, start
+from helpers import on_ranks, patterned, refused, run, save_encoder, save_images
 from PIL import Image
 
 import common
@@ -110,10 +109,7 @@ def test_ranks_write_what_one_process_does(photos):
     for name in ("001.png", "002.png"):
         (photos / "test" / name).unlink()
     single = embedded("--dataset", photos)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --master_addr=127.0.0.1 --master_port={port} --nproc_per_node=2"
-    output = finish(start(torchrun, "-m embed --checkpoint encoder.pt --cache-gb 0 --out ranks --dataset", photos))
+    output = "".join(on_ranks("embed --checkpoint encoder.pt --cache-gb 0 --out ranks --dataset", photos))
     assert output.count("16 images × 8 features") == 1
     with np.load("ranks/embeddings.npz") as ranks:
         np.testing.assert_allclose(ranks["features"], single.pop("features"), atol=1e-5)

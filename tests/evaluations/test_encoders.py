@@ -11,25 +11,26 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from helpers import build
 from torch import nn
 from torch.testing import assert_close
 
 import common
 import simclr_ipirm
-import vaes
+from disentangled_io.weights import CIFAR_COLOURS, IMAGENET_COLOURS
 
 
 @pytest.mark.parametrize(
-    "script, kind, flags, millions",
+    "script, flags, millions",
     [
-        (vaes, vaes.VAE, "--dataset cmnist --image-size 28", 0.747),
-        (vaes, vaes.VAE, "--dataset shapes3d --image-size 64", 0.136),
-        (simclr_ipirm, simclr_ipirm.SimCLR, "--dataset cmnist --image-size 28", 0.674),
-        (simclr_ipirm, simclr_ipirm.SimCLR, "--dataset shapes3d --image-size 64", 0.120),
+        ("vaes", "--dataset cmnist --image-size 28", 0.747),
+        ("vaes", "--dataset shapes3d --image-size 64", 0.136),
+        ("simclr_ipirm", "--dataset cmnist --image-size 28", 0.674),
+        ("simclr_ipirm", "--dataset shapes3d --image-size 64", 0.120),
     ],
 )
-def test_parameter_counts_of_tables_c1_to_c4(script, kind, flags, millions):
-    model = kind(script.parse_args(flags.split()))
+def test_parameter_counts_of_tables_c1_to_c4(script, flags, millions):
+    _, model = build(script, flags)
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 3) == millions
 
 
@@ -50,7 +51,7 @@ def resnet(depth=18, small=False, padding=1):
     return net
 
 
-def assert_opens_as(source, net, colours=common.IMAGENET_COLOURS):
+def assert_opens_as(source, net, colours=IMAGENET_COLOURS):
     encoder, x = common.load_encoder(source), torch.rand(2, 3, 32, 32)
     with torch.no_grad():
         theirs = nn.Sequential(*[*net.children()][:-1])(torchvision.transforms.Normalize(*colours)(x)).flatten(1)
@@ -113,7 +114,7 @@ def test_other_projects_layouts(layout):
 def test_the_ipirm_authors_layout():
     net = resnet(50, small=True)
     torch.save(under("module.f.", numbered(net.state_dict(), "013456")) | under("module.g.", HEAD), "model.pth")
-    assert_opens_as("model.pth", net, common.CIFAR_COLOURS)
+    assert_opens_as("model.pth", net, CIFAR_COLOURS)
 
 
 def test_solo_learns_cifar_stem_is_guessed_aloud_and_can_be_overridden(capsys):
@@ -127,7 +128,7 @@ def test_solo_learns_cifar_stem_is_guessed_aloud_and_can_be_overridden(capsys):
     torch.save(net.state_dict(), "bare.pt")
     assert common.load_encoder("bare.pt").spec.stem_padding == 1
     spec = common.load_encoder("bare.pt", colours="cifar", stem_padding=2).spec
-    assert (spec.mean, spec.std, spec.stem_padding) == (*common.CIFAR_COLOURS, 2)
+    assert (spec.mean, spec.std, spec.stem_padding) == (*CIFAR_COLOURS, 2)
 
 
 def test_safetensors_and_the_hubs_normalisation(monkeypatch, capsys):
@@ -150,12 +151,12 @@ def test_safetensors_and_the_hubs_normalisation(monkeypatch, capsys):
 def test_nothing_is_left_random():
     state = resnet().state_dict()
     cases = {
-        "lacks weights layer3.1.bn2.bias": {k: v for k, v in state.items() if k != "layer3.1.bn2.bias"},
-        "lacks weights layer4.1": {k: v for k, v in state.items() if not k.startswith("layer4.1")},
-        "wrong shape for weights bn1.bias": state | {"bn1.bias": torch.ones(3)},
+        "Missing key.*layer3.1.bn2.bias": {k: v for k, v in state.items() if k != "layer3.1.bn2.bias"},
+        "Missing key.*layer4.1": {k: v for k, v in state.items() if not k.startswith("layer4.1")},
+        "size mismatch for bn1.bias": state | {"bn1.bias": torch.ones(3)},
         "no ResNet": HEAD,
         "several ResNets": {"one": state, "another": state},
-        "lacks weights conv1": {  # lightly's ResNetGenerator, whose shortcuts and stem have other names
+        'Missing key.*"conv1': {  # lightly's ResNetGenerator, whose shortcuts and stem have other names
             key.replace("downsample", "shortcut"): value
             for key, value in under("backbone.", state).items()
             if ".layer" in key
@@ -178,16 +179,3 @@ def test_a_pickled_object_is_not_run():
     with pytest.raises(common.UserError, match="object.pt"):
         common.load_encoder("object.pt")
     assert not Path("ran").exists()
-
-
-def test_the_api_page_s_lines_load_a_trained_resnet(tiny, no_pictures):
-    import torchvision
-    from helpers import ROOT, run
-
-    run("supervised --arch resnet18 --image-size 8 --epochs 1 --out runs/stl --dataset", tiny)
-    (lines,) = re.findall(r"```python\n(saved = .*?)```", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.DOTALL)
-    names = dict(torch=torch, torchvision=torchvision, images=torch.rand(2, 3, 8, 8))
-    exec(lines, names)
-    torch.testing.assert_close(
-        names["features"], common.load_encoder("runs/stl")(names["images"]), atol=1e-4, rtol=1e-4
-    )

@@ -1,9 +1,20 @@
-"""No evaluation replaces a file that lies in its --out."""
+"""What holds for every evaluation: it replaces no file in its --out, and reads each checkpoint once."""
 
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 from helpers import patterned, refused, run, save_encoder, save_images
+
+
+@pytest.fixture(autouse=True)
+def tree(isolated, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # an empty file will do
+    for label in range(2):
+        for c, context in enumerate(("day", "fog")):
+            save_images(f"tree/{label}/{context}", patterned([label] * 4, seed=c))
 
 
 @pytest.mark.parametrize(
@@ -16,11 +27,7 @@ from helpers import patterned, refused, run, save_encoder, save_images
         ("visualize_filters --layers 0 --examples 1 --clusters 1", {"filters.png"}),
     ],
 )
-def test_every_output_is_refused_if_the_user_has_a_file_of_its_name(command, outputs, monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # an empty file will do
-    for label in range(2):
-        for c, context in enumerate(("day", "fog")):
-            save_images(f"tree/{label}/{context}", patterned([label] * 4, seed=c))
+def test_every_output_is_refused_if_the_user_has_a_file_of_its_name(command, outputs):
     save_encoder("f.pt", "cnn")
     start = command, "--dataset tree --checkpoint", save_encoder("e.pt", "cnn")
     Path("shared").mkdir()
@@ -35,3 +42,25 @@ def test_every_output_is_refused_if_the_user_has_a_file_of_its_name(command, out
         mine.write_text("mine")
         assert "already holds" in refused(*start, "--out", mine.parent)
         assert list(mine.parent.iterdir()) == [mine] and mine.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "command, others",
+    [
+        ("eval_disentangle --fast --jobs 1 --baselines untrained --dataset tree", ["e.pt"]),
+        ("eval_disentangle --fast --jobs 1 --checkpoint run/checkpoint.pt", []),
+        ("eval_transfer --protocol knn --baselines --dataset tree copy", ["e.pt"]),
+        ("eval_transfer --probe adam --epochs 1 --dataset tree", []),
+        ("nico_ood --epochs 1 --test-seen 1 --dataset tree", []),
+        ("visualize_filters --layers 0 --examples 1 --clusters 1 --dataset tree", []),
+        ("embed --dataset tree", []),
+        ("examples.find_splits tree --partitions 1", []),
+    ],
+)
+def test_each_checkpoint_is_read_once(command, others, no_pictures):
+    run("supervised --arch cnn --epochs 1 --dataset tree --out run")
+    save_encoder("e.pt", "cnn")
+    shutil.copytree("tree", "copy")
+    with mock.patch("torch.load", wraps=torch.load) as load:
+        run(command, "--out out --checkpoint run", *others)
+    assert [Path(call.args[0]).as_posix() for call in load.call_args_list] == ["run/checkpoint.pt", *others]

@@ -1,6 +1,7 @@
 """eval_transfer.py: few-shot episodes and IFSL."""
 
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,12 @@ def episodes(*shape):
     labels = torch.arange(3).repeat_interleave(2)
     batches = [rows for _ in range(5) for rows in torch.randperm(6).split(4)]
     return torch.randn(4, 6, *shape).double(), labels, torch.randn(4, 9, *shape).double(), batches, 0.05, 0.1
+
+
+def draw_episodes(labels, names, args):
+    """E×ways×(shots+queries) row numbers."""
+    data = SimpleNamespace(classes=names, notes=common.Notes())
+    return torch.stack(list(transfer._episodes(transfer._class_pools(labels, data, args), args)))
 
 
 def test_batched_episodes_equal_a_loop():
@@ -60,12 +67,12 @@ def test_ifsl_inputs_match_their_formula():
 def test_episodes_are_disjoint_and_small_classes_are_named(capsys):
     labels, names = np.repeat([0, 1, 2, 3], [9, 9, 9, 2]), ["a", "b", "c", "rare"]
     args = transfer.parse_args("--checkpoint x --dataset x --ways 3 --shots 2 --queries 4 --episodes 50".split())
-    rows = transfer.draw_episodes(labels, names, args).numpy()
+    rows = draw_episodes(labels, names, args).numpy()
     assert rows.shape == (50, 3, 6) and all(len(set(episode.ravel())) == 18 for episode in rows)
     assert not np.ptp(labels[rows], 2).any() and "rare has 2" in capsys.readouterr().out
     args.ways = 4
     with pytest.raises(common.UserError, match="needs that many classes of 6 images, and there are 3: rare has 2"):
-        transfer.draw_episodes(labels, names, args)
+        draw_episodes(labels, names, args)
 
 
 def test_the_accuracy_and_its_interval_are_those_of_a_loop():
@@ -73,7 +80,7 @@ def test_the_accuracy_and_its_interval_are_those_of_a_loop():
     args = transfer.parse_args(f"--checkpoint x --dataset x {flags}".split())
     labels = np.arange(60) % 4
     x = torch.randn(60, 4) + torch.eye(4)[labels]
-    rows = transfer.draw_episodes(labels, list("abcd"), args)
+    rows = draw_episodes(labels, list("abcd"), args)
     support, query = x[rows[:, :, :2].flatten(1)], x[rows[:, :, 2:].flatten(1)]
     scores = literal.linear_heads(support, torch.arange(6) // 2, query, [torch.arange(6)] * 3, 0.1, 1e-3)
     each = (scores.argmax(2) == torch.arange(12) // 4).numpy().mean(1)

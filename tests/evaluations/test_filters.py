@@ -1,13 +1,12 @@
 """visualize_filters.py."""
 
 import json
-import socket
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, finish, pasted, refused, run, save_encoder, start
+from helpers import on_ranks, pasted, refused, run, save_encoder
 from torch import nn
 
 import common
@@ -63,7 +62,7 @@ def test_a_row_shows_the_images_that_excite_its_filter_most(tiny):
     encoder, data = common.load_encoder(save_encoder("encoder.pt", "convnet")), common.load_data(args)
     x = data.train.images() / 255
     expected = encoder.net[:6](x).mean((2, 3)).detach()
-    responses = filters.mean_responses(encoder, data, args)["3"]
+    responses = filters.mean_responses(encoder, ["3"], data, args)["3"]
     torch.testing.assert_close(responses[0], expected)
     found, rows = filters.study_layer(encoder, "3", responses, data, args)
     for index, row in zip(found["filters"], rows, strict=True):
@@ -85,8 +84,5 @@ def test_a_layer_gives_the_same_filters_alone_and_among_others(tiny):
 
 def test_two_ranks_give_the_results_of_one():
     flags = "--dataset cdigits --limit 70 --layers 3 --checkpoint", save_encoder("encoder.pt", "convnet")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --master_addr=127.0.0.1 --master_port={port} --nproc_per_node=2"
-    finish(start(torchrun, ROOT / "visualize_filters.py", *flags, "--out two"))
+    on_ranks("visualize_filters", *flags, "--out two")
     assert run("visualize_filters", *flags, "--out one") == json.loads(Path("two/results.json").read_text())

@@ -20,7 +20,7 @@ def test_the_split_of_table_c5():
         name: {context: [f"{name}/{context}/{i}" for i in range(250)] for context in [*row.split(", "), "unused"]}
         for name, row in nico.TABLE_C5.items()
     }
-    rows = nico.build_split(tree, 0.02, 50, 100)
+    rows = nico.build_split(tree, 0.02, 50, 100, common.Notes())
     counts = Counter((row["class"], row["context"], row["part"]) for row in rows)
     cat = ["on snow", "at home", "in street", "walking", "in river", "in cage", "eating"]
     assert [counts["cat", context, "train"] for context in cat] == [200, 104, 54, 28, 14, 7, 4]
@@ -30,7 +30,7 @@ def test_the_split_of_table_c5():
     assert len({row["file"] for row in rows}) == len(rows)
     del tree["bear"]["eating grass"]
     with pytest.raises(common.UserError, match="bear/eating grass"):
-        nico.build_split(tree, 0.02, 50, 100)
+        nico.build_split(tree, 0.02, 50, 100, common.Notes())
 
 
 def test_the_pasted_block_keeps_the_share_of_eq_c1():
@@ -42,7 +42,7 @@ def test_the_pasted_block_keeps_the_share_of_eq_c1():
 def test_other_spellings_of_the_nico_folder():
     for folder in ("Dog/on_grass", "cat/In Water"):
         save_images(f"NICO/animals/{folder}", patterned([0]))
-    assert {name: list(each) for name, each in nico.read_tree(Path("NICO")).items()} == {
+    assert {name: list(each) for name, each in nico.read_tree(Path("NICO"), common.Notes()).items()} == {
         "cat": ["in water"],
         "dog": ["on grass"],
     }
@@ -61,7 +61,8 @@ def test_the_supervised_contrastive_loss_matches_its_formula():
 
 def test_the_schedule_and_the_augmentation():
     args = nico.parse_args("--checkpoint x --dataset x".split())
-    assert [nico.learning_rate(t, args) for t in (1, 2, 80, 80.1, 121)] == pytest.approx([0.1, 0.2, 0.2, 0.04, 0.008])
+    rates = [nico.scheduled_rate(t, args.lr, args.epochs) for t in (1, 2, 80, 80.1, 121)]
+    assert rates == pytest.approx([0.1, 0.2, 0.2, 0.04, 0.008])
     x = torch.rand(2, 3, 14, 14)
     moved = nico.augment(x, torch.tensor([[0.5, 0, 0.5, 0.5], [0.5, 1, 1, 0.5]]))  # a flip; a shift of 16/224
     torch.testing.assert_close(moved, torch.stack([x[0].flip(2), F.pad(x[1, :, :, 1:], (0, 1))]))

@@ -61,8 +61,8 @@ def test_agreement_and_names_that_look_like_mathematics():
     factors = {"two": [0, 0, 0, 0, 0, 1], r"$\bad{$": [0, 0, 1, 1, 2, 2]}
     data = common.Data(common.Split.of(patterned(range(6)), factors))
     data.values = {"two": ["a", "b"], r"$\bad{$": [r"$\frac$", "_x", "猫"]}
-    agreement = common.describe_sides(Path("sides.png"), data, torch.tensor([1, 1, 1, 0, 0, 0]), "title")
-    assert agreement == pytest.approx({"two": 4 / 6, r"$\bad{$": 5 / 6})
+    report = common.report_sides(Path("sides.png"), data, torch.tensor([1, 1, 1, 0, 0, 0]), torch.ones(6), "title")
+    assert report["agreement"] == pytest.approx({"two": 4 / 6, r"$\bad{$": 5 / 6})
     assert Path("sides.png").read_bytes().startswith(b"\x89PNG")
 
 

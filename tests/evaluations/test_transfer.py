@@ -1,9 +1,9 @@
 """eval_transfer.py: its metrics, its many-shot protocols and its cache."""
 
-import copy
 import itertools
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import common
 import eval_transfer as transfer
+from disentangled_io.folders import find_images
 
 
 def test_metrics_by_hand():
@@ -100,33 +101,39 @@ def test_a_pasted_recipe_matches_its_update_rule(name):
 )
 def test_the_flags_choose_the_recipe_and_only_finetuning_moves_an_encoder(flags, recipe, tiny, monkeypatch):
     sizes = "--lr 0.1 --weight-decay 0.01 --epochs 2 --batch-size 10 --steps 3 --image-size 16"
-    args = transfer.parse_args(f"--checkpoint x --dataset x {flags} {sizes}".split())
-    encoder = common.load_encoder(save_encoder("encoder.pt", "convnet"))
-    before = copy.deepcopy(encoder.state_dict())
-    data, train, val, test = transfer.load_labelled(str(tiny), args)
+    before = common.load_encoder(save_encoder("encoder.pt", "convnet")).state_dict()
     monkeypatch.setattr(transfer, "train_by_recipe", spy := mock.Mock(wraps=transfer.train_by_recipe))
-    assert transfer.train_classifier(encoder, data, [train, val], test, args).shape == (12, 3)
-    assert_close(encoder.state_dict(), before, atol=0, rtol=0)
+    monkeypatch.setattr(transfer, "measure", measure := mock.Mock(wraps=transfer.measure))
+    monkeypatch.setattr(transfer, "evaluate", evaluate := mock.Mock(wraps=transfer.evaluate))
+    run("eval_transfer --checkpoint encoder.pt --augment crop --dataset", tiny, flags, sizes)
+    assert measure.call_args.args[0].shape == (12, 3)
+    assert_close(evaluate.call_args.args[0].encoder.state_dict(), before, atol=0, rtol=0)
 
     used, _, steps, *_ = spy.call_args.args
     parameters = used.optimizer.param_groups[0]["params"]
     expected = getattr(transfer, f"{recipe}_recipe")(parameters, 0.1, 0.01)
-    assert used.optimizer.defaults == expected.optimizer.defaults == transfer.make_optimizer(parameters, args).defaults
-    assert used.schedule(0.7) == expected.schedule(0.7) == transfer.schedule(0.7, args.probe)
+    assert used.optimizer.defaults == expected.optimizer.defaults
+    assert used.schedule(0.7) == expected.schedule(0.7)
     assert (steps, len(parameters)) == ((3, 12 + 2) if recipe == "finetune" else (2 * 3, 2))
+
+
+def logistic_probe(x, y):
+    """Test scores and the chosen w, from the features and labels of the train, validation and test images."""
+    parts = [transfer.Labelled(features.clone(), labels) for features, labels in zip(x, y, strict=True)]
+    task = SimpleNamespace(train=0, val=1, test=2, encode=parts.__getitem__, metric="top1")
+    task.data = SimpleNamespace(classes=list("abc"))
+    return transfer._run_logistic(task)
 
 
 def test_the_strength_is_chosen_on_validation_and_refitted_on_both():
     y = list((torch.arange(150) % 3).split(50))
     x = [torch.randn(50, 10) + torch.eye(10)[labels] + 2 for labels in y]
-    before = torch.cat(x)
-    scores, w = transfer.logistic_probe(x, y, 3, "top1")
-    assert torch.equal(torch.cat(x), before)
+    scores, w = logistic_probe(x, y)
     theirs = LogisticRegression(C=1 / w, tol=1e-8, max_iter=1000).fit(torch.cat(x[:2]), torch.cat(y[:2]))
     np.testing.assert_allclose(scores.softmax(1), theirs.predict_proba(x[2]), atol=5e-3)
     each = [LogisticRegression(C=c, max_iter=1000).fit(x[0], y[0]).score(x[1], y[1]) for c in (1 / w, 1e-3, 1, 1e3)]
     assert each[0] >= max(each) - 0.021
-    assert transfer.logistic_probe(x, [*y[:2], y[2].roll(1)], 3, "top1")[1] == w
+    assert logistic_probe(x, [*y[:2], y[2].roll(1)])[1] == w
 
 
 def test_the_logistic_probe_fits_on_the_very_features_that_were_extracted(tiny, monkeypatch):
@@ -198,15 +205,20 @@ def test_every_protocol_solves_an_easy_problem(flags, tiny):
 
 
 def test_finetuning_searches_the_papers_grid_and_refits_the_best(tiny, monkeypatch):
-    calls = []
+    calls, recipe = [], mock.Mock(wraps=transfer.finetune_recipe)
+    views = mock.Mock(wraps=transfer._training_views)
 
-    def finetune_once(encoder, data, train, test, args):
+    def scores(encoder, head, test, *_):
         """Only one setting gets the classes right."""
-        setting = args.lr, args.weight_decay, args.augment
-        calls.append((*setting, sum(map(len, train)), len(test)))
+        (_, lr, decay), (_, train, crops, _) = recipe.call_args.args, views.call_args.args
+        setting = lr, decay, "crop" if crops else "none"
+        calls.append((*setting, len(train), len(test)))
         return torch.eye(3)[test.factors["class"]] * (1 if setting == (0.01, 1e-5, "none") else -1)
 
-    monkeypatch.setattr(transfer, "_finetune_once", finetune_once)
+    monkeypatch.setattr(transfer, "finetune_recipe", recipe)
+    monkeypatch.setattr(transfer, "_training_views", views)
+    monkeypatch.setattr(transfer, "train_by_recipe", mock.Mock())
+    monkeypatch.setattr(transfer, "_test_scores", scores)
     results = run(
         "eval_transfer --protocol finetune --checkpoint", save_encoder("e.pt"), "--dataset", tiny, "--out run"
     )
@@ -238,8 +250,8 @@ def test_the_cache_follows_the_white_point_of_streamed_files():
     encoder = common.load_encoder(save_encoder("encoder.pt"))
     args = transfer.parse_args("--checkpoint x --dataset x --image-size 16 --workers 0".split())
     for white in (4095, 65535):
-        split = common.Split.of(common.ImageFiles(common.find_images("set"), 16, white={"I": white}))
-        assert_close(transfer.cached_features(encoder, split, 1.0, args), common.features(encoder, split, args))
+        split = common.Split.of(common.ImageFiles(find_images("set"), 16, white={"I": white}))
+        assert_close(common.feature_cache(encoder, 1.0, args)(split), common.features(encoder, split, args))
 
 
 def test_several_data_sets_give_one_table(tiny):

@@ -66,16 +66,9 @@ def test_views_that_cannot_be_used_are_refused(tiny):
     assert "need --probe adam" in refused(*start, "--probe-blur 0")
 
 
-def test_an_args_that_predates_the_flags_gets_the_released_settings(tiny):
-    encoder = common.load_encoder(save_encoder("encoder.pt"))
-    for flags in ("--probe adam --epochs 1", "--protocol knn"):
-        args = transfer.parse_args(f"--checkpoint x --dataset x --image-size 16 {flags}".split())
-        newer = "probe_", "knn_", "sync_"
-        old = common.Args(**{name: value for name, value in vars(args).items() if not name.startswith(newer)})
-        data, *splits = transfer.load_labelled(str(tiny), old)
-        results = transfer.evaluate(encoder, "tiny", data, splits, old)
-        assert results == transfer.evaluate(encoder, "tiny", data, splits, args)
-        assert args.protocol == "knn" or results["views"] == asdict(common.Augment(16))
+def test_the_adam_probe_takes_the_usual_views_if_the_checkpoint_has_no_settings(probe, tiny):
+    views, _, results = probe("--probe adam --out run --dataset", tiny, "--checkpoint", save_encoder("encoder.pt"))
+    assert views == common.Augment(16) and results["views"] == asdict(views)
 
 
 @pytest.mark.parametrize(
@@ -106,12 +99,12 @@ def test_finetuning_joins_grey_training_images_with_colour_validation_images(mon
     colour = np.stack([grey[:6], grey[:6], grey[:6] + 1], 3)
     np.savez("set.npz", x_train=grey, y_train=labels, x_val=colour, y_val=labels[:6], x_test=colour, y_test=labels[:6])
     flags = "--protocol finetune --steps 30 --lr 0.1 --weight-decay 0 --augment crop --dataset set.npz"
+    monkeypatch.setattr(transfer, "_training_views", spy := mock.Mock(wraps=transfer._training_views))
     assert run("eval_transfer", flags, "--checkpoint", save_encoder("e.pt", size=8), "--out run")["accuracy"] == 1
 
-    args = transfer.parse_args(f"{flags} --checkpoint e.pt".split())
-    _, train, val, _ = transfer.load_labelled("set.npz", args)
-    images, classes = next(transfer.joint_batches([train, val], "class", args))
-    assert images.shape == (26, 3, 8, 8) and torch.equal(images[:, 0, 0, 0].long(), 60 + 130 * classes)
+    task, joined, _, args = spy.call_args.args
+    x, classes = next(transfer._training_views(task, joined, None, args))
+    assert x.shape == (26, 3, 8, 8) and torch.equal((255 * x[:, 0, 0, 0]).round().long(), 60 + 130 * classes)
 
 
 def test_finetuning_pools_batchnorm_only_when_asked(tiny, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision.transforms.v2.functional as TF
-from helpers import TRAINERS, pasted, refused, run
+from helpers import TRAINERS, build, pasted, refused, run
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
@@ -14,11 +14,11 @@ from torch.testing import assert_close
 import common
 import discont
 from benchmarks import literal
+from disentangled_io.chunks import informativeness, transfer_scores
 
 
 def small(flags=""):
-    args = discont.parse_args(f"--image-size 32 --width 2 --chunk-dim 4 --context-dim 5 {flags}".split())
-    return args, discont.DisCont(args)
+    return build("discont", f"--image-size 32 --width 2 --chunk-dim 4 --context-dim 5 {flags}")
 
 
 @pytest.mark.parametrize("dataset", ["sprites", "shapes3d_full"])
@@ -26,7 +26,7 @@ def test_the_networks_of_table_2_and_the_settings_of_table_3(dataset):
     args = discont.parse_args(["--dataset", dataset])
     assert (args.batch_size, args.lr, args.epochs, args.chunk_dim, len(args.chunks)) == (64, 1e-4, 250, 32, 2)
     with torch.device("meta"):
-        model = discont.DisCont(args)
+        model = discont.build_model(args)
         decoded = model.decoder(model.encode(torch.empty(2, 3, 64, 64))[0])
     widths = [(m.in_features, m.out_features) for m in model.modules() if isinstance(m, nn.Linear)]
     assert widths == [(4608, 1024), (1024, 128), (96, 1024), (1024, 4608), (64, 4096), (4096, 200)]
@@ -42,7 +42,8 @@ def test_the_decoder_can_paint_a_whole_batch_white():
 
 
 def test_each_augmentation():
-    x, draws = 0.2 + 0.6 * torch.rand(60, 3, 64, 64), torch.rand(60, 24)
+    x = 0.2 + 0.6 * torch.rand(60, 3, 64, 64)
+    (draws,) = discont.draw_stages(1, 60, x.device)
 
     def choices(ours, options):
         return {
@@ -55,9 +56,9 @@ def test_each_augmentation():
     assert choices(discont.rotate(x, draws), [lambda a, d=d: TF.rotate(a, d) for d in (90, 180, 270)]) == {0, 1, 2}
     blurs = [lambda a, s=s: TF.gaussian_blur(a, 7, s) for s in (0.2, 0.5, 1.0)]  # σ = 0.1 and 0.2 look the same
     assert choices(discont.smooth(x, draws), blurs) == {0, 1, 2}
-    assert_close(discont.hue(x, torch.full_like(draws, 1 / 3)), x.roll(1, 1))  # red turns green
+    assert_close(discont.hue(x, draws._replace(option=torch.full((60,), 1 / 3))), x.roll(1, 1))  # red turns green
     assert set((discont.cutout(x, draws)[:, 0] == 0).sum((1, 2)).tolist()) == {25, 100, 225, 400}
-    box = common.crop_boxes(draws, 64, 64, 0.5)[0].int().tolist()
+    box = common.random_boxes(draws.area, draws.aspect, draws.corner, 64, 64, 0.5)[0].int().tolist()
     assert_close(discont.crop(x, draws)[0], TF.resized_crop(x[0], *box, [64, 64]), atol=1e-4, rtol=0)
     levels = 255 * (discont.add_noise(x, draws, torch.randn_like(x)) - x).std((1, 2, 3))
     assert set(((2 * levels).round() / 2).tolist()) == {0.5, 1, 2, 5}
@@ -181,9 +182,9 @@ def test_the_pasted_losses_take_16_bit_tensors(precision):
 
 
 def test_informativeness():
-    assert common.informativeness(torch.zeros(50, 3)) == 0
-    assert common.informativeness(torch.linspace(-3.96, 3.96, 100)[:, None]) == pytest.approx(math.log(100))
-    gaussian = common.informativeness(0.8 * torch.randn(4000, 2), torch.full((4000, 2), math.log(0.36)))
+    assert informativeness(torch.zeros(50, 3)) == 0
+    assert informativeness(torch.linspace(-3.96, 3.96, 100)[:, None]) == pytest.approx(math.log(100))
+    gaussian = informativeness(0.8 * torch.randn(4000, 2), torch.full((4000, 2), math.log(0.36)))
     assert gaussian == pytest.approx(-math.log(0.36) / 2, abs=0.02)
 
 
@@ -194,8 +195,8 @@ def test_transfer_scores_tell_colour_from_outline():
         return x
 
     source, donor = image(0, 0), image(2, 9)
-    assert common.transfer_scores(source, donor, image(2, 0)) == {"colour_moved": 1, "outline_kept": 1}
-    assert common.transfer_scores(source, donor, image(0, 9)) == {"colour_moved": 0, "outline_kept": 0}
+    assert transfer_scores(source, donor, image(2, 0)) == {"colour_moved": 1, "outline_kept": 1}
+    assert transfer_scores(source, donor, image(0, 9)) == {"colour_moved": 0, "outline_kept": 0}
 
 
 @pytest.mark.parametrize("method, chunks", [("discont", 3), ("mix", 2)])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TRAINERS, log, run
+from helpers import TRAINERS, build, log, run
 from torch.testing import assert_close
 
 import moco_ipirm as moco
@@ -11,15 +11,10 @@ import simsiam_ipirm as simsiam
 import supervised
 
 
-def build(script, kind, flags):
-    args = script.parse_args(f"--image-size 16 {flags}".split())
-    return args, kind(args)
-
-
 @pytest.mark.parametrize("tau", [0.01, 0.2])
 def test_moco_step_matches_its_formula(tau):
     """The queue is longer than the data set, so it holds older keys of the batch's own images."""
-    args, model = build(moco, moco.MoCo, f"--queue-size 40 --temperature {tau}")
+    args, model = build("moco_ipirm", f"--image-size 16 --queue-size 40 --temperature {tau}")
     model.eval().double()
     model.enqueue(torch.randn(30, 32).double(), torch.arange(30) % 12)  # the other ten are still random keys
     x1, x2 = torch.rand(2, 8, 3, 16, 16).double()
@@ -48,7 +43,7 @@ def test_moco_step_matches_its_formula(tau):
 
 
 def test_no_gradient_reaches_the_key_encoder_and_it_follows_slowly():
-    args, model = build(moco, moco.MoCo, "")
+    args, model = build("moco_ipirm", "--image-size 16")
     x1, x2 = torch.rand(2, 8, 3, 16, 16)
     moco.step_loss(model, model, x1, x2.requires_grad_(), torch.arange(8), torch.zeros(8, 0), args)[0].backward()
     assert x2.grad is None and all(p.grad is None for p in model.key_net.parameters())
@@ -61,7 +56,7 @@ def test_no_gradient_reaches_the_key_encoder_and_it_follows_slowly():
 
 @pytest.mark.parametrize("size, batch", [(7, 3), (6, 3), (3, 7), (1, 2), (50, 4)])
 def test_the_queue_holds_the_newest_keys(size, batch):
-    _, model = build(moco, moco.MoCo, f"--queue-size {size}")
+    _, model = build("moco_ipirm", f"--image-size 16 --queue-size {size}")
     keys = F.normalize(torch.randn(5 * batch, 32))
     for index in torch.arange(5 * batch).split(batch):
         model.enqueue(keys[index], index)
@@ -71,7 +66,7 @@ def test_the_queue_holds_the_newest_keys(size, batch):
 
 
 def test_keys_meet_other_neighbours_in_batchnorm_and_come_back_in_order():
-    _, model = build(moco, moco.MoCo, "--arch cnn --bn-groups 4")
+    _, model = build("moco_ipirm", "--image-size 16 --arch cnn --bn-groups 4")
     x = torch.rand(32, 3, 16, 16)
     assert_close(model.eval().keys(x, 32), model(x))
     queries = model.train()(x)
@@ -85,7 +80,7 @@ def test_keys_meet_other_neighbours_in_batchnorm_and_come_back_in_order():
 
 
 def test_simsiam_step_matches_its_formula():
-    args, model = build(simsiam, simsiam.SimSiam, "--projection-dim 16")
+    args, model = build("simsiam_ipirm", "--image-size 16 --projection-dim 16")
     model.double()
     x1, x2 = torch.rand(2, 10, 3, 16, 16).double()
     side = (torch.arange(10) < 3).double()
@@ -110,7 +105,7 @@ def test_no_gradient_reaches_the_stopped_branch():
     assert z1.grad is None and z2.grad is None and p1.grad.any() and p2.grad.any()
 
 
-def test_the_predictor_keeps_its_rate_and_collapse_is_reported(tiny, monkeypatch, capsys):
+def test_the_predictor_keeps_its_rate_and_collapse_is_reported(tiny, monkeypatch, capsys, no_pictures):
     assert simsiam.spread(torch.randn(1000, 64)) == pytest.approx(1, abs=0.02)
     assert simsiam.spread(1 + 1e-3 * torch.randn(1000, 64)) < 0.01
     monkeypatch.setattr(simsiam, "spread", lambda z: torch.tensor(0.01))
@@ -141,6 +136,6 @@ def test_mixup_blends_images_and_labels_alike():
     assert_close(loss, F.cross_entropy(logits, seen[0]))  # each image is its own one-hot label
 
 
-def test_the_supervised_baseline_learns_and_steps_its_rate(tiny):
+def test_the_supervised_baseline_learns_and_steps_its_rate(tiny, no_pictures):
     assert run("supervised --arch mlp --epochs 10 --batch-size 8 --dataset", tiny, "--out run")["accuracy"] == 1
     assert [row["lr"] for row in log("run")] == pytest.approx([1e-3] * 6 + [1e-4] * 2 + [1e-5] * 2)

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TRAINERS, run
+from helpers import TRAINERS, build, run
 from torch.testing import assert_close
 
 import simclr_ipirm as simclr
@@ -38,14 +38,13 @@ def literal_step(model, x1, x2, sides, partners, shares):
     return total, sum(penalties) / len(penalties) if penalties else torch.zeros_like(total)
 
 
-def build(flags=""):
-    args = simclr.parse_args(f"--arch cnn --image-size 16 --mixup 1 {flags}".split())
-    return args, simclr.SimCLR(args)
+def small(flags=""):
+    return build("simclr_ipirm", f"--arch cnn --image-size 16 --mixup 1 {flags}")
 
 
 @pytest.mark.parametrize("partitions", [0, 3])
 def test_a_step_has_the_loss_and_gradients_of_a_pass_per_mix(partitions):
-    args, model = build("--penalty-temperature 3")  # which training must ignore
+    args, model = small("--penalty-temperature 3")  # which training must ignore
     x1, x2 = torch.rand(2, 10, 3, 16, 16).double()
     sides = torch.stack([torch.arange(10) % 2, torch.arange(10) < 3, torch.arange(10) < 1], 1).double()[:, :partitions]
     twin = copy.deepcopy(model.double())
@@ -60,7 +59,7 @@ def test_a_step_has_the_loss_and_gradients_of_a_pass_per_mix(partitions):
 
 
 def test_no_more_than_two_passes_keep_their_activations():
-    args, model = build()
+    args, model = small()
     alive, most = [], 0
 
     def count(module, inputs, output):

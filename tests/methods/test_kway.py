@@ -136,7 +136,10 @@ def test_a_run_keeps_and_draws_its_partitions_and_takes_its_batches_from_them():
     labels = np.arange(75) % 3
     np.savez("data.npz", images=patterned(labels), labels=labels)
     flags = "--dataset data.npz --jitter 0 --grey 0 --epochs 6 --partition-start 1 --partition-every 3"
-    with mock.patch.object(common, "batches", wraps=common.batches) as batches, mock.patch("common.plot_curves"):
+    with (
+        mock.patch.object(common, "batches", wraps=common.batches) as batches,
+        mock.patch("disentangled_io.runs.plot_curves"),
+    ):
         results = run(SMALL, flags, "--batch-size 12 --out run")
     state = checkpoint("run")["state"]
     assert state["subsets"].shape == state["cosines"].shape == (60, 2)
@@ -182,7 +185,7 @@ def test_a_resumed_run_is_exact(tiny):
 
 
 def test_a_group_must_fit_in_a_batch():
-    assert "--group-size 20 is over --batch-size 8" in refused("kway_ipirm --group-size 20 --batch-size 8")
+    assert "--group-size 20 is over --batch-size" in refused("kway_ipirm --group-size 20 --batch-size 8")
     assert kway_ipirm.parse_args(["--batch-size", "8"]).group_size == 8
 
 

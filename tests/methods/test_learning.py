@@ -21,10 +21,10 @@ def test_the_first_run(capsys):
     assert printed.err == ""  # no fragments of progress bars in a log
 
 
-@pytest.mark.parametrize("command", ["moco_ipirm", "simsiam_ipirm --search-views 1", "vaes"])
-def test_other_methods_beat_an_untrained_encoder_on_small_digits(command):
-    untrained = run(command, "--epochs 1 --lr 1e-12 --out untrained")["knn_top1"]
-    assert run(command, "--out run")["knn_top1"] > untrained + 0.03
+@pytest.mark.parametrize("command", ["moco_ipirm --epochs 20", "simsiam_ipirm --search-views 1 --epochs 12", "vaes"])
+def test_other_methods_beat_an_untrained_encoder_on_small_digits(command, no_pictures):
+    results = run(command, "--eval-every 0 --out run")
+    assert results["knn_top1"] > results["untrained_knn_top1"] + 0.03
 
 
 def test_the_example_finds_the_hidden_factor():

@@ -31,5 +31,4 @@ def test_the_lesson_finds_colour(capsys, monkeypatch):
     start, simclr, ipirm = (lesson["colour_gap"](z, lesson["red"].flatten()) for z in lesson["stages"].values())
     assert start > 0.5 and simclr > ipirm + 0.1
 
-    partitions, projections = lesson["ipirm"]  # as released
-    assert len(partitions) == len(projections) == 3 and not lesson["simclr"].partitions
+    assert len(lesson["ipirm"].partitions) == len(lesson["ipirm"].projections) == 3 and not lesson["simclr"].partitions

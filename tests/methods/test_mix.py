@@ -6,19 +6,17 @@ import pytest
 import release
 import torch
 import torch.nn.functional as F
-from helpers import log, pasted, refused, run
+from helpers import build, log, pasted, refused, run
 from torch import nn
 from torch.testing import assert_close
 
 import mix
 
 
-@pytest.mark.parametrize("flags, weight", [("", 0.05), ("--lambda-adversarial 0.3", 0.3), (None, 1.0)])
+@pytest.mark.parametrize("flags, weight", [("", 0.05), ("--lambda-adversarial 0.3", 0.3)])
 def test_mix_matches_its_formula_and_each_player_gets_its_own_gradient(flags, weight):
-    args = mix.parse_args(f"--width 2 --num-chunks 3 --chunk-dim 4 {flags or ''}".split())
-    if flags is None:  # the `args` of a program that is older than the flag
-        del args.lambda_adversarial
-    model, x1 = mix.Mix(args).double(), torch.rand(4, 3, 64, 64).double()
+    args, model = build("mix", f"--width 2 --num-chunks 3 --chunk-dim 4 {flags}")
+    model, x1 = model.double(), torch.rand(4, 3, 64, 64).double()
     torch.manual_seed(1)
     total, _ = mix.step_loss(model, x1, 4, args)
     torch.manual_seed(1)
@@ -38,7 +36,7 @@ def test_mix_matches_its_formula_and_each_player_gets_its_own_gradient(flags, we
 
 
 def test_the_weights_start_as_the_authors_do():
-    model = mix.Mix(mix.parse_args("--width 16".split()))
+    _, model = build("mix", "--width 16")
     deviations = {
         model.encoder.net[0]: 0.0088,  # 0.01, cut off at two deviations
         model.discriminator[0][0]: 0.0088,

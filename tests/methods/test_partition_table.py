@@ -9,6 +9,7 @@ from helpers import TRAINERS, checkpoint, patterned, run, save_images
 
 import common
 import simclr_ipirm
+from disentangled_io.partitions import chance_agreement, draw_sides
 
 
 def table(folder):
@@ -37,9 +38,8 @@ def test_arrays_are_listed_by_row_under_the_partitions_that_are_kept(method, no_
     run(TRAINERS[method], "--dataset set.npz --epochs 3 --partition-every 1 --max-partitions 2 --out run")
     rows, state = table("run"), checkpoint("run")["state"]
     assert list(rows[0]) == ["index", "partition_2", "partition_3", "firmness_2", "firmness_3"]
-    assert [int(row["index"]) for row in rows] == common.load_data(
-        common.read_run("run", f"{method}_ipirm")[0]
-    ).train.rows.tolist()
+    data = common.load_data(common.read_run("run", f"{method}_ipirm").args)
+    assert [int(row["index"]) for row in rows] == data.train.rows.tolist()
     assert [[row["partition_2"] == "1", row["partition_3"] == "1"] for row in rows] == state["sides"].tolist()
     assert [float(row["firmness_3"]) for row in rows] == pytest.approx(state["firmness"][:, 1].tolist(), rel=1e-3)
 
@@ -64,7 +64,7 @@ def test_pictures_show_the_firmest_images_first(tmp_path, monkeypatch):
         lambda axes, images, *_: shown.append((255 * images[:, 0, 0, 0]).round()),
     )
     data = common.Data(common.Split.of(np.arange(6, dtype=np.uint8).reshape(6, 1, 1, 1)))
-    common.draw_sides(tmp_path / "a.png", data, torch.arange(6) % 2, "", torch.tensor([1.0, 9, 3, 7, 2, 8]))
+    draw_sides(tmp_path / "a.png", data, torch.arange(6) % 2, "", torch.tensor([1.0, 9, 3, 7, 2, 8]))
     assert [images.tolist() for images in shown] == [[2, 4, 0], [1, 5, 3]]
 
 
@@ -72,7 +72,7 @@ def test_chance_is_what_a_random_split_scores():
     data = common.Data(common.Split.of(patterned(range(400), 4), {"pair": np.arange(400) // 2}))
     data.values = {"pair": [str(i) for i in range(200)]}
     # Half of the pairs fall on one side, and the rest score a half.
-    assert common.chance_agreement(data, torch.arange(400) < 200)["pair"] == pytest.approx(0.75, abs=0.02)
+    assert chance_agreement(data, torch.arange(400) < 200)["pair"] == pytest.approx(0.75, abs=0.02)
 
 
 def test_a_planted_tenth_is_found_once_the_ratio_allows(no_pictures):

@@ -87,8 +87,11 @@ def test_the_search_takes_a_temperature(name):
         torch.manual_seed(0)
         return block.find_partition(*z, passes=5, **options)
 
-    assert torch.equal(search(temperature=0.05), search(risk=partial(block.search_risks, temperature=0.05)))
+    assert torch.equal(search(temperature=0.5 if name == "simclr" else 0.2), search())
     assert not torch.equal(search(temperature=0.05), search())
+    for unknown in (dict(risk=block.search_risks), dict(temprature=0.05)):
+        with pytest.raises(TypeError, match=next(iter(unknown))):
+            search(**unknown)
 
 
 def test_pasted_mixup_learns_the_classes():

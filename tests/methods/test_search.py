@@ -28,13 +28,12 @@ def planted(n, share=0.5):
 
 
 def steps(function):
-    """Its statements, without the docstring and those that take in the arguments. SimSiam's errors count as z."""
-    (definition,) = ast.parse(re.sub(r"error([12])", r"z\1", inspect.getsource(function))).body
-    statements = [ast.unparse(node) for node in definition.body[bool(ast.get_docstring(definition)) :]]
-    return tuple(text for text in statements if text != "z1, z2 = (z1, z2)" and "temperatures" not in text)
+    """Its statements, without the docstring."""
+    (definition,) = ast.parse(inspect.getsource(function)).body
+    return tuple(ast.unparse(node) for node in definition.body[bool(ast.get_docstring(definition)) :])
 
 
-SHARED = "subsets search_objective find_partition _small_starts score_partitions search_is_due add_partition"
+SHARED = "subsets search_objective find_partition _small_starts score_partitions search_is_due next_partition"
 
 
 @pytest.mark.parametrize("name", [*SHARED.split(), "measure_firmness"])
@@ -124,7 +123,7 @@ def test_the_objective_is_at_least_the_authors():
     assert ours >= theirs - 1e-5
 
 
-def test_labels_reach_neither_training_nor_the_search(tiny):
+def test_labels_reach_neither_training_nor_the_search(tiny, no_pictures):
     arrays = dict(np.load(tiny))
     np.savez("relabelled.npz", **arrays | {"y_train": np.random.default_rng(0).permutation(arrays["y_train"])})
     for out, dataset in (("a", tiny), ("b", "relabelled.npz")):
@@ -134,7 +133,7 @@ def test_labels_reach_neither_training_nor_the_search(tiny):
 
 
 @pytest.mark.parametrize("method", ["simclr", "moco", "simsiam"])
-def test_random_partitions_the_newest_few_and_none(method, tiny):
+def test_random_partitions_the_newest_few_and_none(method, tiny, no_pictures):
     start = TRAINERS[method], "--dataset", tiny, "--epochs 3 --partition-every 1"
     results = run(*start, "--partition random --max-partitions 2 --out random")
     assert [(p["epoch"], round(p["share"], 1)) for p in results["partitions"]] == [(0, 0.5), (1, 0.5), (2, 0.5)]

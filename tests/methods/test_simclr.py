@@ -56,6 +56,16 @@ def test_hard_subsets_match_the_literal_version(seed):
     assert_same_risks(*risks, (z1, z2))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_eq_1_as_written_for_one_subset_is_what_training_computes_for_all(seed):
+    z1, z2, membership = problem(seed, n=20)
+    membership[:2] = 1
+    tau = (0.05, 0.2, 0.5, 2.0)[seed]
+    each = [simclr.risk_of_one_subset(z1[inside], z2[inside], tau) for inside in membership.T.bool()]
+    plain = tuple(torch.stack(values) for values in zip(*each, strict=True))
+    assert_same_risks(simclr.subset_risks(z1, z2, membership, tau), plain, (z1, z2))
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_soft_subsets_match_the_literal_version(seed):
     z1, z2, _ = problem(seed, n=20)

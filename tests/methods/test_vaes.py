@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, log, pasted, refused, run
+from helpers import ROOT, build, log, pasted, refused, run
 from torch import nn
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.testing import assert_close
@@ -18,9 +18,9 @@ MODELS = ("vae", "beta", "anneal", "tc", "factor")
 
 
 def step(name, x, noise, index, ramp=0.5):
-    args = vaes.parse_args(f"--model {name} --arch cnn --image-size 16".split())
     torch.manual_seed(1)
-    model = vaes.VAE(args).double()
+    args, model = build("vaes", f"--model {name} --arch cnn --image-size 16")
+    model.double()
     return model, *vaes.step_loss(model, model, x, noise, index, 100, ramp, args)
 
 

@@ -1,12 +1,10 @@
 """What holds for every script: layout, help and bad flags."""
 
 import ast
-import importlib
 import io
 import math
 import os
 import re
-import shlex
 import shutil
 import sys
 import tomllib
@@ -38,6 +36,32 @@ def test_imports_run_one_way():
     assert {*order, "__init__"} == {path.stem for path in ROOT.glob("disentangled_io/*.py")}
     for place, name in enumerate(order):
         assert imports(ROOT / f"disentangled_io/{name}.py") <= {f"disentangled_io.{above}" for above in order[:place]}
+
+
+def private_imports(source):
+    """The names with a leading underscore that it takes from our other modules, by `from` or through a dot."""
+    nodes, modules, found = list(ast.walk(ast.parse(source))), set(OURS), []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            modules |= {alias.asname for alias in node.names if alias.name.split(".")[0] in OURS}
+        elif isinstance(node, ast.ImportFrom) and (node.level or node.module.split(".")[0] in OURS):
+            found += [alias.name for alias in node.names]
+            if node.module in (None, "disentangled_io", "benchmarks", "examples"):
+                modules |= {alias.asname or alias.name for alias in node.names}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).removeprefix("disentangled_io.") in modules:
+            found.append(node.attr)
+    return [name for name in found if name.startswith("_") and not name.endswith("__")]
+
+
+def test_no_module_takes_a_private_name_from_another():
+    planted = "from common import _a, b\nfrom disentangled_io import runs as r\nr._c, common._d, self._e"
+    assert private_imports(planted) == ["_a", "_c", "_d"]
+    paths = [
+        path for folder in (".", "disentangled_io", "examples", "benchmarks") for path in ROOT.glob(f"{folder}/*.py")
+    ]
+    found = {path.name: names for path in paths if (names := private_imports(path.read_text(encoding="utf-8")))}
+    assert found == {}
 
 
 def test_scripts_import_beside_a_common_py_of_the_user_s():
@@ -89,16 +113,6 @@ def test_help_survives_a_windows_pipe(name, monkeypatch):
     with pytest.raises(SystemExit) as stop:
         run(name, "--help")
     assert stop.value.code == 0 and b"--seed" in pipe.buffer.getvalue()
-
-
-def test_the_commands_in_the_docs_parse():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("*.py")]
-    text = "\n".join(re.sub(r"\\+\n *", "", page.read_text()) for page in pages)
-    commands = re.findall(r"(?:python|torchrun[^\n`|]*?) (\w+)\.py((?: [^\s`|#]+)*)", text)
-    commands += re.findall(r"\| `(\w+)\.py( [^`]+)` \|", (ROOT / "docs" / "papers.md").read_text())
-    assert len(commands) > 30
-    for name, flags in commands:
-        importlib.import_module(name).parse_args(shlex.split(flags.removesuffix(" --help")))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from helpers import load, patterned, pixels, refused
 
 import common
+from disentangled_io.arrays import npz_images
 
 IMAGES = patterned(range(10))
 IMAGES[0, 0, 0] = 255
@@ -34,7 +35,7 @@ BINARY = IMAGES[..., 0] > 60
 def test_layouts_and_ranges_give_the_same_pixels(stored, expected):
     np.savez_compressed("set.npz", imgs=stored)
     np.testing.assert_array_equal(pixels(load("set.npz").train), expected)
-    mapped = common.npz_images(Path("set.npz"), "imgs", in_memory=0)
+    mapped = npz_images(Path("set.npz"), "imgs", common.Notes(), in_memory=0)
     assert isinstance(mapped, np.memmap) and (mapped == expected).all()
 
 

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from helpers import load, patterned, refused
 
-import common
+from disentangled_io.datasets import SOURCES
+from disentangled_io.downloads import download
+from disentangled_io.files import cached_images
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def server(tiny, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as host:
         host.fault, host.requests, host.url = None, 0, f"http://127.0.0.1:{host.server_port}/set.npz"
-        monkeypatch.setitem(common.SOURCES, "dsprites", (host.url, hashlib.md5(body).hexdigest()))
+        monkeypatch.setitem(SOURCES, "dsprites", (host.url, hashlib.md5(body).hexdigest()))
         threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
         yield host
         host.shutdown()
@@ -52,7 +54,7 @@ def test_a_failed_download_leaves_nothing_and_can_be_retried(server, fault, mess
 def test_ranks_that_start_together_download_once(server, tiny):
     sha256 = hashlib.sha256(tiny.read_bytes()).hexdigest()
     with ThreadPoolExecutor(4) as pool:
-        paths = list(pool.map(lambda _: common.download(server.url, sha256, Path("data")), range(4)))
+        paths = list(pool.map(lambda _: download(server.url, sha256, Path("data")), range(4)))
     assert paths == [Path("data/set.npz")] * 4 and server.requests == 1
 
 
@@ -77,7 +79,7 @@ def test_the_cache_is_built_once_and_never_half():
         yield images[3:]
 
     with pytest.raises(KeyboardInterrupt):
-        common.cached_images("key", blocks)
+        cached_images("key", blocks)
     with ThreadPoolExecutor(4) as pool:
-        stores = list(pool.map(lambda _: common.cached_images("key", blocks), range(4)))
+        stores = list(pool.map(lambda _: cached_images("key", blocks), range(4)))
     assert len(builds) == 2 and all(np.array_equal(store, images) for store in stores)

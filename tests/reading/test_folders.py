@@ -10,6 +10,7 @@ from helpers import assert_same_training, load, patterned, pixels, refused, run,
 from PIL import Image
 
 import common
+from disentangled_io.folders import find_images
 
 CLEAN = np.kron(np.random.default_rng(0).integers(0, 256, (2, 2, 3)), np.ones((16, 16, 1))).astype(np.uint8)
 GREY = CLEAN[:, :, 0]
@@ -37,7 +38,7 @@ def saved(image, name, **options):
 def test_formats_and_modes_give_the_same_pixels(name, mode, options):
     image = Image.fromarray(CLEAN).quantize(4) if mode == "P" else Image.fromarray(CLEAN).convert(mode)
     assert np.abs(saved(image, name, **options) - CLEAN).max() <= (2 if "quality" in options else 0)
-    assert common.find_images(".") == [f"./{name}"]
+    assert find_images(".") == [f"./{name}"]
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])

@@ -57,7 +57,7 @@ def test_a_run_of_format_1_keeps_its_reading_of_odd_folders_and_arrays():
     np.savez("set.npz", images=patterned(range(12)), labels=np.arange(12) % 3 - 1, x_test=patterned(range(4)))
 
     def as_format_1(dataset):
-        stored = common.read_run(release.STORED[1] / "supervised", "supervised")[0]
+        stored = common.read_run(release.STORED[1] / "supervised", "supervised").args
         return common.load_data(common.Args(**vars(stored) | {"dataset": dataset}))
 
     assert as_format_1("set").classes == ["seg_test", "seg_train"]

@@ -15,6 +15,7 @@ from helpers import TRAINERS, load, pixels, refused, run, save_images
 from PIL import Image, ImageOps
 
 import common
+from disentangled_io.images import open_image
 
 LEVELS = {"dark": 60, "light": 190}
 
@@ -130,7 +131,7 @@ def test_a_broken_exif_tag_that_we_never_use(orientation):
     photo.save("phone.jpg", exif=exif)
     photo.save("clean.jpg", exif=clean)
     with Image.open("clean.jpg") as file:
-        assert (np.asarray(common.open_image("phone.jpg")) == np.asarray(ImageOps.exif_transpose(file))).all()
+        assert (np.asarray(open_image("phone.jpg")) == np.asarray(ImageOps.exif_transpose(file))).all()
 
 
 def test_further_frames_and_fourth_bands_are_named_at_every_start(capsys):
@@ -232,7 +233,8 @@ def test_a_fourth_band_must_plainly_be_a_mask():
 
 
 @pytest.mark.parametrize("method", ["supervised", "tc", "discont"])
-def test_grey_training_images_with_colour_held_out_ones(method):
+def test_grey_training_images_with_colour_held_out_ones(method, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # the images have been read by then
     (grey, labels), (colour, truth) = labelled(20, shape=(16, 16)), labelled(6, shape=(16, 16, 3))
     np.savez("set.npz", x_train=grey, y_train=labels, x_val=colour, y_val=truth, x_test=colour, y_test=truth)
     assert run(TRAINERS[method], "--dataset set.npz --epochs 1 --out run")["linear_top1"] == 1

@@ -14,6 +14,7 @@ from helpers import load, patterned, pixels, refused, save_images, write_stl10
 from scipy.io import savemat
 
 import common
+from disentangled_io.datasets import IMAGENET100, MNIST_MD5, SOURCES, load_shapes3d
 
 
 def pack(archive, folder, inside):
@@ -40,7 +41,7 @@ def test_limit_is_a_seeded_random_draw():
 def test_mnist_files():
     images, digits = patterned(range(12), 28)[..., 0], np.arange(12, dtype=np.uint8) % 10
     Path("data/MNIST/raw").mkdir(parents=True)
-    for name in common.MNIST_MD5:
+    for name in MNIST_MD5:
         array = images if "images" in name else digits
         raw = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">i4").tobytes() + array.tobytes()
         Path(f"data/MNIST/raw/{name}.gz").write_bytes(gzip.compress(raw))
@@ -63,7 +64,7 @@ def test_cifar_archives_are_read_without_unpickling(name, monkeypatch):
     Path(folder).mkdir()
     for file, content in files.items():
         Path(folder, file).write_bytes(pickle.dumps(content, 2))
-    archive = Path("data") / common.SOURCES[name][0].rsplit("/", 1)[1]
+    archive = Path("data") / SOURCES[name][0].rsplit("/", 1)[1]
     pack(archive, folder, folder)
     with monkeypatch.context() as patch:
         for function in ("load", "loads", "Unpickler"):
@@ -90,7 +91,7 @@ def test_stl10_agrees_with_torchvision(monkeypatch):
 def test_dsprites_leaves_its_pickled_metadata_unread():
     classes = np.indices((1, 3, 2, 2, 2, 2)).reshape(6, -1).T
     Path("data").mkdir()
-    name = common.SOURCES["dsprites"][0].rsplit("/", 1)[1]
+    name = SOURCES["dsprites"][0].rsplit("/", 1)[1]
     images = (patterned(range(48), 64)[..., 0] > 90).astype(np.uint8)
     np.savez(f"data/{name}", imgs=images, latents_classes=classes, latents_values=classes / 2, metadata=np.array({}))
     data = load("dsprites")
@@ -115,7 +116,7 @@ def test_shapes3d_is_read_in_blocks_and_split_at_random(monkeypatch):
     three = load("shapes3d", "--factors scale shape orientation").test
     assert (np.stack(list(three.factors.values()), 1) == pixels(three)[:, 0, 3:6, 0]).all()
     assert reads.count("/images") == 2
-    monkeypatch.setitem(common.DATASETS, "shapes3d", lambda args: common.load_shapes3d(args, count=500))
+    monkeypatch.setitem(common.DATASETS, "shapes3d", lambda reader: load_shapes3d(reader, count=500))
     sizes = [sum(map(len, load(name).splits.values())) for name in ("shapes3d", "shapes3d_full")]
     assert sizes == [500, len(levels)]
 
@@ -157,7 +158,7 @@ def test_sprites_are_split_by_character():
 
 def test_imagenet_from_its_three_archives():
     assert "ILSVRC2012_img_train.tar" in refused("simclr_ipirm --dataset imagenet")
-    wnids = ["n00000001", *common.IMAGENET100[:2]]
+    wnids = ["n00000001", *IMAGENET100[:2]]
     for i, wnid in enumerate(wnids):
         save_images(wnid, patterned([i] * 2), ".JPEG")
         pack(f"classes/{wnid}.tar", wnid, ".")
@@ -176,7 +177,7 @@ def test_imagenet_from_its_three_archives():
         assert data.classes == wnids[first:] and len(data.test) == 3 - first
         for split in (data.train, data.test):
             assert (pixels(split).mean((1, 2)).argmax(1) == split.factors["class"] + first).all()
-    assert len(set(common.IMAGENET100)) == 100
+    assert len(set(IMAGENET100)) == 100
 
 
 def test_real_mnist(real):

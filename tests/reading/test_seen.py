@@ -161,6 +161,6 @@ def test_a_run_of_format_2_keeps_its_protection_and_its_reading_of_labels(capsys
     assert "photos has changed" in capsys.readouterr().out and results["test_images_trained_on"] == 1
     assert set(listed("scores", "test")) < set(listed(stored, "test"))
 
-    then = common.load_data(common.read_run(release.STORED[2] / "labels", "supervised")[0])
+    then = common.load_data(common.read_run(release.STORED[2] / "labels", "supervised").args)
     assert len(then.classes) == 2 and len(load("numbered", "--labels labels.csv").classes) == 3
-    assert json.loads((release.STORED[2] / "labels/config.json").read_text())["digest"] == then.digest
+    assert json.loads((release.STORED[2] / "labels/config.json").read_text())["digest"] == then.digest_then

@@ -10,6 +10,10 @@ from torchvision.transforms.v2 import RandomResizedCrop
 import common
 
 
+def random_boxes(count, height, width, min_area):
+    return common.random_boxes(*torch.rand(count, 22).split([10, 10, 2], 1), height, width, min_area)
+
+
 def assert_images(ours, theirs, atol=1e-4):
     assert_close(ours, torch.stack(list(theirs)), atol=atol, rtol=0)
 
@@ -17,7 +21,7 @@ def assert_images(ours, theirs, atol=1e-4):
 @pytest.mark.parametrize("height, width, size", [(96, 96, 32), (28, 28, 28), (8, 8, 12), (20, 50, 16)])
 def test_resized_crop_and_flip(height, width, size):
     x, flip = torch.rand(12, 3, height, width), torch.arange(12) % 2 == 0
-    boxes = common.crop_boxes(torch.rand(12, 22), height, width, 0.08)
+    boxes = random_boxes(12, height, width, 0.08)
     crops = [
         TF.resized_crop(i, *box, [size, size], antialias=True) for i, box in zip(x, boxes.int().tolist(), strict=True)
     ]
@@ -32,7 +36,7 @@ def test_shrinking_stripes_does_not_alias():
 
 @pytest.mark.parametrize("height, width, area", [(32, 32, 0.08), (30, 90, 0.5)])
 def test_boxes_are_drawn_as_torchvision_draws_them(height, width, area):
-    ours, crop = common.crop_boxes(torch.rand(20_000, 22), height, width, area), RandomResizedCrop(8, (area, 1))
+    ours, crop = random_boxes(20_000, height, width, area), RandomResizedCrop(8, (area, 1))
     drawn = [crop.make_params([torch.empty(3, height, width)]) for _ in range(1500)]
     theirs = torch.tensor([[box[key] for key in ("top", "left", "height", "width")] for box in drawn]).float()
     assert_close(torch.std_mean(ours, 0), torch.std_mean(theirs, 0), atol=0.6, rtol=0)
@@ -78,3 +82,15 @@ def test_each_image_draws_its_own_parameters():
         torch.manual_seed(0)
         changed = (common.Augment(8, **only | {name: chance})(big) - plain).abs().amax((1, 2, 3)) > 1e-4
         assert changed.float().mean() == pytest.approx(chance, abs=0.05)
+
+
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("squashed", [False, True])
+def test_autocast_changes_no_view(precision, squashed):
+    images, augment = torch.randint(256, (16, 3, 20, 20), dtype=torch.uint8), common.Augment(12, grey=0.5, blur=0.5)
+    batch = common.Squashed(images, 0.5 + torch.rand(16)) if squashed else images
+    torch.manual_seed(1)
+    expected = augment(batch)
+    torch.manual_seed(1)
+    with torch.autocast("cpu", precision):
+        assert_close(augment(batch), expected, atol=0, rtol=0)

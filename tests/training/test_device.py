@@ -35,6 +35,9 @@ class MetaRun(common.Run):
         self.state = {"sides": torch.zeros(37, 2, dtype=torch.bool), "step": 0, "anneal_steps": 5}
         self.state |= {"subsets": torch.arange(37)[:, None] // 4, "partitions": [{}]}
 
+    def __exit__(self, *_):
+        """It holds no folder."""
+
     def track(self, batches, epoch):
         batch = torch.arange(6, device="meta"), torch.empty(6, 3, 16, 16, dtype=torch.uint8, device="meta")
         with NoCpuTensors():

@@ -2,7 +2,7 @@
 
 All cases share one subprocess. To run some alone, from the root:
 
-  PYTHONPATH=. python tests/training/test_gpu_commands.py moco fewshot
+  PYTHONPATH=.:tests python tests/training/test_gpu_commands.py moco fewshot
 """
 
 import importlib
@@ -26,6 +26,7 @@ import torch
 from helpers import (
     ROOT,
     TRAINERS,
+    Forked,
     assert_same_training,
     checkpoint,
     finish,
@@ -33,7 +34,6 @@ from helpers import (
     patterned,
     save_encoder,
     save_images,
-    start,
     without_pictures,
 )
 from pretend_gpu import DEVICE, State
@@ -220,7 +220,7 @@ def run_cases(wanted):
 
 
 def test_every_case_passes_on_the_pretend_gpu():
-    output = finish(start(Path(__file__)))
+    output = finish(Forked(Path(__file__).stem))
     assert sum(line.startswith("passed ") for line in output.splitlines()) == len(CASES), output
 
 

@@ -22,10 +22,10 @@ def test_effective_rank_is_rankme():
 
 def test_constant_features_get_a_warning_and_pruned_ones_do_not(capsys):
     pruned = torch.randn(100, 10) * torch.tensor([1.0] + [1e-4] * 9)
-    health._warn_if_constant(pruned)
+    health.warn_if_constant(pruned)
     assert not capsys.readouterr().out
     for collapsed in (pruned[:, 1:], 30 + 0.01 * torch.randn(100, 10)):
-        health._warn_if_constant(collapsed)
+        health.warn_if_constant(collapsed)
         assert "nearly constant" in capsys.readouterr().out
 
 

@@ -5,23 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
-from helpers import assert_same_training, checkpoint, refused, run, save_encoder
+from helpers import assert_same_training, build, checkpoint, refused, run, save_encoder
 from torch import nn
 from torch.testing import assert_close
 
 import common
-import moco_ipirm
-import simclr_ipirm
-import simsiam_ipirm
-import supervised
+from disentangled_io.weights import IMAGENET_COLOURS
 
-MODELS = {
-    simclr_ipirm: simclr_ipirm.SimCLR,
-    moco_ipirm: moco_ipirm.MoCo,
-    simsiam_ipirm: simsiam_ipirm.SimSiam,
-    supervised: lambda args: supervised.Classifier(args, 3),
-}
-SCRIPTS = [script.__name__ for script in MODELS]
+SCRIPTS = ["simclr_ipirm", "moco_ipirm", "simsiam_ipirm", "supervised"]
 
 
 @pytest.fixture(scope="module", params=["ours", "foreign"])
@@ -40,21 +31,21 @@ def pretrained(request, tmp_path_factory):
         spec = common.EncoderSpec("resnet18", 16, small_stem=True, stem_padding=2, mean=mean, std=std)
         torch.save({"format": 2, "encoder_spec": vars(spec), "encoder": net.state_dict()}, path)
     else:  # a 7×7 stem, which a fresh encoder for 16 px would not have
-        mean, std = common.IMAGENET_COLOURS
+        mean, std = IMAGENET_COLOURS
         torch.save({"state_dict": {f"module.encoder_q.{key}": value for key, value in net.state_dict().items()}}, path)
     return path, x, net.eval()(torchvision.transforms.Normalize(mean, std)(x)).detach()
 
 
-@pytest.mark.parametrize("script", MODELS, ids=SCRIPTS)
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_the_encoder_is_the_checkpoints_whatever_the_preset_says(script, pretrained):
     """The preset asks for another ResNet, and for other colours."""
     path, x, expected = pretrained
-    args = script.parse_args(["--init", str(path), "--preset", "cifar10", "--image-size", "16"])
-    model = MODELS[script](args).eval()
+    args, model = build(script, "--preset cifar10 --image-size 16 --init", path)
+    model.eval()
     assert args.arch == "resnet18"
     assert_close(model.encoder(x), expected, atol=1e-4, rtol=1e-4)
     assert all(parameter.requires_grad for parameter in model.encoder.parameters())
-    if script is moco_ipirm:
+    if script == "moco_ipirm":
         assert_close(model.key_net[0](x), expected, atol=1e-4, rtol=1e-4)
 
 

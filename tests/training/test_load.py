@@ -88,7 +88,7 @@ def test_other_and_damaged_folders_are_refused(name):
     saved, path = checkpoint("run"), Path("run/checkpoint.pt")
     saved["model"] = {key: value for key, value in saved["model"].items() if not key.startswith("decoder.")}
     torch.save(saved, path)
-    assert "lacks weights" in message("run")
+    assert 'Missing key(s) in state_dict: "decoder.' in message("run")
     path.write_bytes(path.read_bytes()[:1000])
     assert "checkpoint.pt" in message("run")
 

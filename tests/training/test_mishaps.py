@@ -26,6 +26,7 @@ from PIL import Image, JpegImagePlugin
 import common
 import embed
 import simclr_ipirm
+from disentangled_io.images import open_image
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -71,7 +72,8 @@ def test_output_in_a_class_folder_hides_no_image():
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
 @pytest.mark.parametrize(
-    "script, step", [("embed", "numpy.savez"), ("eval_transfer --protocol knn", "common.write_json")]
+    "script, step",
+    [("embed", "numpy.savez"), ("eval_transfer --protocol knn", "disentangled_io.comparisons.write_json")],
 )
 def test_a_failed_evaluation_can_be_run_again(script, step, error, tiny):
     command = script, "--out out --dataset", tiny, "--checkpoint", save_encoder("e.pt")
@@ -107,7 +109,7 @@ def test_a_photo_whose_xmp_breaks_getexif_is_read_upright(monkeypatch):
     monkeypatch.setattr(
         JpegImagePlugin.JpegImageFile, "getexif", lambda self: 1 / 0 if "xmp" in self.info else getexif(self)
     )
-    assert common.open_image("a.jpg").size == (4, 8)
+    assert open_image("a.jpg").size == (4, 8)
 
 
 def test_a_resnet_on_the_cpu_is_announced_unless_that_was_asked_for(capsys):

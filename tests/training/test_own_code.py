@@ -2,13 +2,12 @@
 
 import os
 import random
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_training, checkpoint, patterned, refused, run, save_encoder, save_images
+from helpers import assert_same_training, checkpoint, refused, run, save_encoder
 
 import common
 
@@ -115,7 +114,8 @@ def test_the_adam_probe_takes_our_views(tiny, capsys):
     run("supervised --arch mlp --augment mine.py:views --epochs 1 --out run --dataset", tiny)
     os.remove("imported")
     results = run("eval_transfer --probe adam --epochs 1 --checkpoint run --out scores --dataset", tiny)
-    assert results["views"] == vars(common.Augment(16)) and "our default views" in capsys.readouterr().out
+    assert results["views"] == vars(common.Augment(16))
+    assert f"The probe's training views: {results['views']}" in capsys.readouterr().out
     assert not Path("imported").exists()
 
 
@@ -155,12 +155,3 @@ def test_the_trial_pass_leaves_no_trace():
 )
 def test_a_mistake_gets_a_line_that_points_to_it(flags, cause, tiny):
     assert cause in refused("supervised --epochs 1 --dataset", tiny, flags)
-
-
-def test_the_example_trains():
-    for label in range(2):
-        save_images(f"photos/{label}", patterned([label] * 6, 24)[:, :16])
-    shutil.copy(ROOT / "examples/my_network.py", "net.py")
-    flags = "--arch net.py:mobilenet --augment net.py:views --image-size 64 --epochs 1"
-    assert run("simclr_ipirm --dataset photos --out run", flags)["untrained_knn_top1"] == 1
-    assert common.load_encoder("run", arch="net.py:mobilenet").dim == 576

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_training, checkpoint, load, refused, run, save_images
+from helpers import assert_same_training, build, checkpoint, load, refused, run, save_images
 from torch.testing import assert_close
 from torchvision.transforms.v2 import RandomResizedCrop
 
@@ -24,7 +24,7 @@ def test_the_presets_have_the_authors_settings(dataset):
 
 
 def test_the_preset_normalises_by_cifars_colours_and_a_view_at_a_time():
-    model = simclr_ipirm.SimCLR(simclr_ipirm.parse_args("--dataset cifar10 --arch convnet".split()))
+    _, model = build("simclr_ipirm", "--dataset cifar10 --arch convnet")
     x1, x2 = torch.rand(2, 8, 3, 8, 8)
     mean, std = torch.tensor([[0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]])[..., None, None]
     z = model([x1, x2])

@@ -12,7 +12,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TRAINERS, assert_same_training, checkpoint, load, log, patterned, refused, run, save_images, start
+from helpers import (
+    TRAINERS,
+    Forked,
+    assert_same_training,
+    checkpoint,
+    load,
+    log,
+    patterned,
+    refused,
+    run,
+    save_images,
+)
 
 import common
 import simclr_ipirm
@@ -49,11 +60,11 @@ def test_a_resumed_run_has_the_same_bits(method, tiny, monkeypatch):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_real_signal(how, tiny):
     command = "simclr_ipirm --arch mlp --partition none --batch-size 8 --dataset", tiny, "--out"
-    process = start("-m", *command, "broken --epochs 10000", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
-    while process.poll() is None and not Path("broken/log.jsonl").exists():
+    process = Forked(*command, "broken --epochs 10000")
+    while process.returncode is None and not Path("broken/log.jsonl").exists():
         time.sleep(0.01)
     assert "another job is writing to broken" in refused(*command, "broken --resume --epochs 10000")
-    process.send_signal(how)
+    os.kill(process.process.pid, how)
     output, _ = process.communicate()
     assert process.returncode and "Traceback" not in output and ("--resume" in output) == (how == signal.SIGINT)
     epochs = checkpoint("broken")["epoch"] + 2

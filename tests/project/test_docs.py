@@ -1,0 +1,206 @@
+"""The manual works: its commands parse, its code runs, and its names and links lead somewhere."""
+
+import importlib
+import re
+import shlex
+import shutil
+from functools import partial, reduce
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch
+import torchvision
+from helpers import ROOT, TRAINERS, patterned, run, save_encoder, save_images
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import common
+import kway_ipirm
+
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", read(page), flags=re.DOTALL | re.MULTILINE)
+
+
+def test_the_commands_parse(monkeypatch):
+    monkeypatch.setattr("disentangled_io.checkpoints.inherited_defaults", lambda _: {})  # it would open each --init
+    text = "\n".join(re.sub(r"\\+\n *", "", read(page)) for page in [*PAGES, *ROOT.glob("*.py")])
+    commands = re.findall(r"(?:python|torchrun[^\n`|]*?) (\w+)\.py((?: [^\s`|#]+)*)", text)
+    commands += re.findall(r"\| `(\w+)\.py( [^`]+)` \|", read(ROOT / "docs/papers.md"))
+    assert len(commands) > 30
+    for name, flags in commands:
+        assert importlib.import_module(name).parse_args(shlex.split(flags.removesuffix(" --help"))).script == name
+
+
+# ---- Code blocks -----------------------------------------------------------------------------------------------------
+# Each function makes what a block takes for granted, runs it, and checks what it left. A new block needs a new one.
+
+
+def training(execute, tiny):
+    for label, name in enumerate(("red", "green")):
+        save_images(f"photos/{name}", patterned([label] * 10, 8, seed=label))
+    plt.switch_backend("agg")
+    names = execute()
+    plt.close(names["figure"])
+    trained = names["trained"]
+    assert names["images"].shape == (16, 3, 8, 8) and 0 < names["side"].sum() < 16
+    assert Path("partition.png").read_bytes().startswith(b"\x89PNG") and (trained.out / "results.json").exists()
+    assert names["projections"].shape == (16, 128)
+    assert_close(names["features"], trained.model.encoder(names["images"] / 255), atol=1e-4, rtol=1e-4)
+
+
+def own_loop(execute, tiny):
+    cluster, index = torch.arange(40) % 2, torch.arange(10)
+    all_z = torch.eye(4)[cluster] + 0.1 * torch.randn(2, 40, 4)
+    z1, z2 = all_z[:, index].requires_grad_()
+    names = execute(torch=torch, all_z1=all_z[0], all_z2=all_z[1], sides=torch.zeros(40, 0), z1=z1, z2=z2, index=index)
+    assert names["sides"].shape == (40, 1) and len((names["sides"][:, 0] == cluster).unique()) == 1
+    assert names["loss"].requires_grad and names["loss"] > names["penalty"] > 0
+
+
+def torchvision_alone(execute, tiny):
+    run("supervised --arch resnet18 --image-size 8 --epochs 1 --limit 8 --out runs/stl --dataset", tiny)
+    names = execute(torch=torch, torchvision=torchvision, images=torch.rand(2, 3, 8, 8))
+    assert_close(names["features"], common.load_encoder("runs/stl")(names["images"]), atol=1e-4, rtol=1e-4)
+
+
+def swapping(execute, tiny):
+    run(TRAINERS["discont"], "--epochs 1 --out runs/sprites --dataset", tiny)
+    names = execute(x=torch.rand(2, 3, 32, 32))
+    assert names["images"].shape == (2, 3, 32, 32) and torch.equal(names["chunks"][0, 0], names["chunks"][1, 0])
+
+
+def embeddings(execute, tiny):
+    run("embed --out runs/features --dataset", tiny, "--checkpoint", save_encoder("encoder.pt"))
+    names = execute()
+    names["saved"].close()
+    assert names["x"].shape == (37, 8) and (names["y"] == np.arange(37) % 3).all()
+
+
+def kway_loop(execute, tiny):
+    model, views = nn.Linear(8, 8), torch.randn(500, 8) + 0.1 * torch.randn(2, 500, 8)
+    z1, z2 = model(views)
+    given = dict(all_z1=z1, all_z2=z2, model=model, dataset=TensorDataset(*views), DataLoader=DataLoader)
+    names = execute(**vars(kway_ipirm) | given)
+    assert names["subset"].shape == (500,) and names["x1"].shape == (250, 8)
+    assert torch.autograd.grad(names["loss"], model.weight)[0].any()
+
+
+def own_network(execute, tiny):
+    Path("examples").mkdir()
+    shutil.copy(ROOT / "examples/my_network.py", "examples")
+    for label in range(2):
+        save_images(f"photos/{label}", patterned([label] * 6, 24)[:, :16])
+    flags = "--arch examples/my_network.py:mobilenet --augment examples/my_network.py:views --image-size 64 --epochs 1"
+    assert run("simclr_ipirm --dataset photos --out runs/mine", flags)["untrained_knn_top1"] == 1
+    assert execute(common=common)["encoder"](torch.rand(2, 3, 64, 64)).shape == (2, 576)
+
+
+CHECKS = {  # for each page, in the order of its blocks
+    "api.md": [training, own_loop, torchvision_alone],
+    "discont.md": [swapping],
+    "embed.md": [embeddings],
+    "kway_ipirm.md": [kway_loop],
+    "own_network.md": [own_network],
+}
+BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE) for page in MANUAL}
+
+
+def execute(code, /, **names):
+    exec(compile(code, "a block of the manual", "exec"), names)
+    return names
+
+
+def test_every_python_block_has_a_check():
+    counts = {page: len(blocks) for page, blocks in BLOCKS.items() if blocks}
+    assert counts == {page: len(checks) for page, checks in CHECKS.items()}
+
+
+@pytest.mark.parametrize("page, number", [(page, number) for page in CHECKS for number in range(len(CHECKS[page]))])
+def test_a_python_block_runs(page, number, tiny, no_pictures):
+    CHECKS[page][number](partial(execute, BLOCKS[page][number]), tiny)
+
+
+# ---- Names -----------------------------------------------------------------------------------------------------------
+
+
+def columns(page):
+    """(heading, cell) for every cell of the page's tables."""
+    for table in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE):
+        headings, _, *rows = (
+            [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in table.splitlines()
+        )
+        for row in rows:
+            yield from zip(headings, row, strict=True)
+
+
+def names_in(cell):
+    return re.findall(r"`([A-Za-z_][\w.]*)(?:\([^`]*\))?`", cell)
+
+
+def exists(module, name):
+    return reduce(lambda value, part: getattr(value, part, None), name.split("."), importlib.import_module(module))
+
+
+def test_the_functions_in_a_scripts_page_exist():
+    named = [
+        (page.stem, name)
+        for page in MANUAL
+        for heading, cell in columns(page)
+        if heading == "Function"
+        for name in names_in(cell)
+    ]
+    assert len(named) > 70 and [pair for pair in named if not exists(*pair)] == []
+
+
+def test_the_names_in_the_api_page_exist():
+    page = read(ROOT / "docs/api.md")
+    rows = re.findall(r"^\| (`.*?) \| (.*) \|$", page.partition("| Script | Names |")[2], re.MULTILINE)
+    named = []
+    for first, second in rows:
+        if (ROOT / f"{names_in(first)[0]}.py").exists():
+            named += [(script, name) for script in names_in(first) for name in names_in(second)]
+        else:
+            named += [("common", name) for name in names_in(first)]
+    assert len(named) > 25 and [pair for pair in named if not exists(*pair)] == []
+
+    fields = set(re.findall(r"`trained\.(\w+)", page))
+    assert fields == set(common.Trained.__dataclass_fields__)
+
+
+def test_a_name_that_is_written_with_its_module_exists():
+    modules = "|".join(path.stem for path in ROOT.glob("*.py"))
+    upgrade_steps = [cell for heading, cell in columns(ROOT / "CHANGELOG.md") if heading == "Upgrade step"]
+    text = "\n".join([*map(read, MANUAL), *upgrade_steps])
+    named = set(re.findall(rf"(?<![\w/.-])({modules})\.(?!(?:py|md|jsonl?|png|jpg|pt)\b)(\w+)", text))
+    assert ("common", "load_encoder") in named and [pair for pair in named if not exists(*pair)] == []
+
+
+# ---- Links -----------------------------------------------------------------------------------------------------------
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_relative_links_and_their_anchors_resolve():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page))]
+    broken = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.name}: {link}")
+    assert len(links) > 100 and broken == []
