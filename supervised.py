@@ -43,6 +43,7 @@ def mixup_loss(logits: Tensor, labels: Tensor, partner_labels: Tensor, share: Te
 
 from argparse import Namespace as Args
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,10 @@ def step_loss(net: nn.Module, x: Tensor, labels: Tensor, args: Args) -> Tensor:
     return mixup_loss(classify(mixed), labels, labels[partner], share)
 
 
-def learning_rate(epoch: int, args: Args) -> float:
-    """A tenth after 60% of the epochs, and a tenth of that after 80%."""
+def learning_rate(epoch: int, progress: float, args: Args) -> float:
+    """The paper's Adam takes a tenth after 60% of the epochs, and a tenth of that after 80%."""
+    if args.optimizer == "muon":
+        return args.lr * common.muon_schedule(progress)
     drops = sum(epoch >= share * args.epochs for share in (0.6, 0.8))
     return args.lr * 0.1**drops
 
@@ -96,16 +99,17 @@ def train(args: Args, data: common.Data) -> common.Trained:
     common.seed(args.seed)
     model = Classifier(common.Encoder.from_args(args), len(data.classes))
     net = common.distribute(model, args, args.sync_batchnorm)  # the model, wrapped to average gradients over the ranks
-    optimizer = torch.optim.Adam(model.parameters(), args.lr, weight_decay=args.weight_decay, fused=True)
+    kind = common.Muon if args.optimizer == "muon" else partial(torch.optim.Adam, fused=True)
+    optimizer = kind(model.parameters(), args.lr, weight_decay=args.weight_decay)
     augment = common.Augment.from_args(args)
     photos = common.uncropped(data.train, args)  # the training images, whole, to take crops from
 
     with common.Run(args, data, model, optimizer, supervised=True) as run:  # with --resume, this restores both of them
         for epoch in range(run.first_epoch, args.epochs):
             common.seed(args.seed, epoch)  # no epoch depends on earlier draws, so a resumed run is exact
-            optimizer.param_groups[0]["lr"] = learning_rate(epoch, args)
             batches = common.batches(photos, args.batch_size, args, shuffle=True)
             for index, images in run.track(batches, epoch):
+                optimizer.param_groups[0]["lr"] = learning_rate(epoch, run.progress, args)
                 x = augment(images, len(index))
                 loss = step_loss(net, x, labels[index], args)
                 optimizer.zero_grad()
@@ -145,8 +149,11 @@ def parse_args(argv: common.Argv = None) -> Args:
     parser.add_view_flags()
     add = parser.add_argument_group("supervised loss").add_argument
     add("--mixup", type=common.WEIGHT, default=0.0, metavar="ALPHA", help="MixUp's α; 0 is off, the paper uses 0.5")
+    add("--optimizer", choices=("muon", "adam"), help="muon has a schedule (default: muon for quicknet, or else adam)")
     add("--weight-decay", type=common.WEIGHT, default=1e-6, help="Adam's weight decay")
-    return parser.parse(argv, common.VIEW_PRESETS, PRESETS)
+    args = parser.parse(argv, common.VIEW_PRESETS, PRESETS)
+    common.fill_defaults(args, optimizer="muon" if args.arch in common.QUICKNETS else "adam")
+    return args
 
 
 # ---- From Python, and as a command -----------------------------------------------------------------------------------

@@ -117,6 +117,8 @@ def inherited_defaults(args: Args) -> dict[str, Any]:
         size = start.settings["image_size"] if resumed else start.spec.image_size
         brought = {"image_size": size, "arch": start.spec.arch}
         defaults = {name: value for name, value in brought.items() if name in args and getattr(args, name) is None}
+    if resumed:
+        defaults["precision"] = resumed.settings["precision"]
     if resumed and (kept := kept_settings(resumed.settings)):
         say(f"This run began in format {kept['data_format']}, and keeps the settings that it was trained with.")
         defaults |= {name: value for name, value in kept.items() if name in args}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import difflib
 import errno
 import functools
 import io
 import math
 import os
+import platform
 import re
 import sys
 import time
@@ -30,9 +32,11 @@ def as_command(argv: Argv) -> Iterator[None]:
     """Inside a script's `main`, mistakes, a full disk and Ctrl-C end in one line and a non-zero status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe has no θ
+    if argv is None:  # the process is ours, since no program called `main`
+        _keep_freed_memory()
     try:
         yield
-        if argv is None and dist.is_initialized():  # the process ends here, since no program called `main`
+        if argv is None and dist.is_initialized():
             dist.barrier()  # rank 0 may still be drawing
             dist.destroy_process_group()
     except (Exception, KeyboardInterrupt) as error:
@@ -41,6 +45,14 @@ def as_command(argv: Argv) -> Iterator[None]:
         if message := _explain(error):
             raise SystemExit(f"error: {message}") from None
         raise
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large tensors back to the kernel, and every step would then fault their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)  # take all memory from the heap
+        mallopt(trim_threshold, -1)  # and never shrink that
 
 
 def command(main: Callable[[Argv], None]) -> Callable[..., None]:
@@ -143,6 +155,16 @@ def choose_device(name: str, ranks: int) -> torch.device:
     torch.cuda.set_device(index)
     torch.backends.cudnn.benchmark = True
     return torch.device("cuda", index)
+
+
+def choose_precision(wanted: str, device: str, trains_convolutions: bool) -> str:
+    if wanted != "auto":
+        return wanted
+    if device.startswith("cuda"):
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    cpu = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch cannot say
+    native = cpu.get("avx512_bf16") or cpu.get("amx_bf16")
+    return "bf16" if device == "cpu" and native and trains_convolutions else "fp32"
 
 
 def why_no_gpu() -> str:

@@ -117,11 +117,12 @@ def cache_entry(name: str) -> Iterator[Path]:
         yield folder / name
 
 
-def cached_json(key: str, compute: Callable[[], Any]) -> Any:
+def cached_json(key: str, compute: Callable[[], Any] | None = None) -> Any:
+    """What the cache holds under `key`. If it holds nothing, that is what `compute` gives, or without that None."""
     with cache_entry(f"{key}.json") as path:
-        if not path.exists():
+        if compute and not path.exists():
             write_json(path, compute())
-        return json.loads(path.read_text())
+        return json.loads(path.read_text()) if path.exists() else None
 
 
 def cached_images(key: str, blocks: Callable[[], Iterable[np.ndarray]], rebuild: bool = False) -> np.ndarray:

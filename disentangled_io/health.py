@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ HEALTH_IMAGES = 1024  # the sample whose features are looked at
 _TOPICS = {
     "data": "dataset label_table label group factors limit validation colour_bias test_colour_bias image_size",
     "training": "arch init_from epochs batch_size optimizer lr weight_decay seed device precision",
-    "views": "eval_size own_augment crop_area flip jitter grey blur",
+    "views": "eval_size own_augment view_scale crop_area flip jitter grey blur",
 }
 _PLUMBING = (
     "script out resume data_dir data_format whole_crops cache_gb workers skip_bad_images white_point exact_labels "
@@ -32,6 +33,11 @@ _NEED_PARTITIONS = (
     "partition_start partition_every max_partitions penalty_temperature lambda1 lambda2 max_ratio "
     "subset_size group_size"
 )
+_DATA_FLAGS = (
+    "dataset label_table label group factors exact_labels minus_one_unlabelled limit validation colour_bias "
+    "test_colour_bias white_point skip_bad_images"
+).split()
+_SHORTCUT = "--lambda-change 300 --lambda1 10 --temperature 0.05 --crop-area 0.6 --flip 0"  # see docs/shortcuts.md
 _NEED_MODEL = {"capacity": "anneal", "discriminator_lr": "factor"}
 
 
@@ -49,6 +55,12 @@ def opening_text(args: Args, data: Data, epochs_done: int) -> str:
     return "\n".join(lines)
 
 
+def _words(name: str, value: Any) -> list[str]:
+    """A setting, as it is typed."""
+    values = [] if value is True else value if isinstance(value, list) else [value]
+    return [flag_name(name), *map(str, values)]
+
+
 def _settings_text(args: Args) -> str:
     """The flags that bear on the method, a line for each topic. Those that are off are left out."""
     idle = [name for name, model in _NEED_MODEL.items() if vars(args).get("model") != model]
@@ -63,8 +75,7 @@ def _settings_text(args: Args) -> str:
         for name in names:
             value = vars(args).get(name)
             if value or (value == 0 and name in ("seed", "lambda1", "lambda2", "partition_start")):
-                shown = " ".join(map(str, value)) if isinstance(value, list) else value
-                words.append(flag_name(name) if value is True else f"{flag_name(name)} {shown}")
+                words.append(" ".join(_words(name, value)))
         if topic == "views" and vars(args).get("own_augment"):
             words.append("(our crops and jitter are not used)")
         for start in range(0, len(words), 5):
@@ -122,7 +133,7 @@ def draw_neighbours(path: Path, train: Split, panels: Mapping[str, Tensor]) -> N
 
 def closing_table(results: Mapping[str, Any], data: Data, args: Args) -> str:
     """The headline comes first: the mean per class, or top-1 where a paper's protocol has that."""
-    columns = {"trained": "", "untrained": "untrained_"}
+    columns = {"trained": "", "at --init" if args.init_from else "untrained": "untrained_", "raw pixels": "pixels_"}
     columns = {title: start for title, start in columns.items() if not start or f"{start}knn_top1" in results}
     metrics = ["top1", "mean_per_class"] if data.published else ["mean_per_class", "top1"]
     metrics += ["top5"] if len(data.classes) > 5 else []
@@ -138,9 +149,34 @@ def closing_table(results: Mapping[str, Any], data: Data, args: Args) -> str:
     if "knn_k" in results:
         images = f"{len(data.test or ()):,} {'validation' if args.validation else 'test'} images"
         text += f"\nThe probes predict {data.label} on {images}; kNN has k = {results['knn_k']}. ± is a 95% interval."
-    if results.get("knn_top1", 1) < results.get("untrained_knn_top1", 0):
-        text += (
-            "\nTraining made the features worse: kNN scored higher before the first step. neighbours.png shows what "
-            "they follow now. If that is a shortcut, try kway_ipirm.py with --lambda-change 100, or other views."
+    return "\n\n".join([text, *_advice(results, data, args, f"knn_{metrics[0]}")])
+
+
+def has_settled(epochs: int, data: Data, args: Args) -> bool:
+    """Before a hundred steps, poor features say nothing: even BatchNorm's statistics are still on their way."""
+    return epochs * math.ceil(len(data.train) / args.batch_size) >= 100
+
+
+def _advice(results: Mapping[str, Any], data: Data, args: Args, score: str) -> list[str]:
+    flags, advice = vars(args), []
+    same_data = [(name, flags[name]) for name in _DATA_FLAGS if flags.get(name)]
+    words = shlex.join(word for name, value in same_data for word in _words(name, value))
+    before, after = results.get(f"untrained_{score}", 0), results.get(score, 1)
+    interval = math.hypot(results.get(f"untrained_{score}_ci95", 0), results.get(f"{score}_ci95", 0))
+    if before - after > interval and has_settled(args.epochs, data, args):
+        advice.append("Training made the features worse for kNN. neighbours.png shows what they follow now.")
+        if args.init_from:
+            advice[-1] += " Use the weights of --init as they are, or lower --lr."
+        elif "partition" in flags and not (flags.get("lambda_change") or data.published):
+            advice[-1] += (
+                f" If that is a shortcut, such as the lighting, try:\n  python kway_ipirm.py {words} {_SHORTCUT}"
+            )
+
+    files = data.train.files
+    few_photos = files and files.usual_side >= 64 and len(files.paths) <= 2000 and not (data.published or files.white)
+    if few_photos and "crop_area" in flags and not args.init_from:
+        advice.append(
+            "If these are ordinary photos, a pretrained encoder does far better than any that is trained on so few:\n"
+            f"  python embed.py --checkpoint hf:facebook/dinov2-small {words}"
         )
-    return text
+    return advice

@@ -56,15 +56,21 @@ from disentangled_io.weights import checkpoint_path
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
 
 # The settings that came after format 1, with the values that do what was done before.
-_VIEWS = dict(colours=None, stem_padding=None, own_augment=None)
+_VIEWS = dict(colours=None, stem_padding=None, own_augment=None, view_scale=1.0)
 _ADDED: dict[str, dict[str, Any]] = {
     "simclr_ipirm": dict(
-        _VIEWS, penalty_temperature=None, separate_views=False, bn_groups=1, max_ratio=2.0, drop_last=False
+        _VIEWS,
+        penalty_temperature=None,
+        separate_views=False,
+        bn_groups=1,
+        max_ratio=2.0,
+        drop_last=False,
+        optimizer="adam",
     ),
     "moco_ipirm": dict(_VIEWS, penalty_temperature=None, sync_batchnorm=False, max_ratio=2.0),
     "simsiam_ipirm": dict(_VIEWS, max_ratio=2.0),
-    "kway_ipirm": dict(_VIEWS, lambda_change=0.0),
-    "supervised": _VIEWS,
+    "kway_ipirm": dict(_VIEWS, lambda_change=0.0, optimizer="adam"),
+    "supervised": dict(_VIEWS, optimizer="adam"),
     "mix": dict(lambda_adversarial=1.0),
 }
 _ADDED_TO_ALL = dict(
@@ -88,6 +94,8 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     settings = _ADDED_TO_ALL | _ADDED.get(saved["settings"]["script"], {}) | saved["settings"]
     if "crop_area" not in settings:  # the autoencoders were given flags that they never had
         settings = {name: value for name, value in settings.items() if name not in _VIEWS}
+    if settings.get("own_augment"):
+        settings["view_scale"] = None
     white = settings["white_point"]  # before format 3, only this flag recorded it
     spec = {"white": dict.fromkeys("IF", white) if white else None, **saved["encoder_spec"]}
     if "sides" in saved.get("state", {}) and saved["state"]["partitions"]:

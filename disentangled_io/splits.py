@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disentangled_io.base import Notes
+from disentangled_io.base import FORMAT, Notes
+from disentangled_io.files import fingerprint
 from disentangled_io.images import Files, FramedArray, ImageFiles, pixel_checksum
 
 MAX_HELD_OUT = 10_000
@@ -126,6 +127,12 @@ class Data:
         """Those of "train", "val" and "test" that hold images."""
         named = {"train": self.train, "val": self.val, "test": self.test}
         return {name: split for name, split in named.items() if split}
+
+    def pixels_key(self, *more: Any) -> str:
+        """A key for the cache, which changes with the images that the probes see, their labels and their decoding."""
+        scored = Data(self.labelled or self.train, self.test)
+        settings = self.label, self.group, self.published, self.centre, self.train.files and self.train.files.white
+        return fingerprint([], digest_splits(scored), digest_sample(scored.train), settings, more, FORMAT)
 
 
 def digest_splits(data: Data, checksums: Callable[[Split], np.ndarray] = Split.checksums) -> str:
