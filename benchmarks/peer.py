@@ -1,14 +1,19 @@
-"""A whole epoch of ours beside one of lightly's SimCLR, with the same encoder, images and batch. Use a quiet machine.
+"""An epoch of our command beside one of lightly's SimCLR, with the same encoder, images, batch and precision.
 
   pip install ".[peer]"
-  python -m benchmarks.peer --dataset cifar10 --arch convnet --limit 5120
+  python -m benchmarks.peer --dataset cifar10/ --arch resnet18 --limit 512 --batch-size 128
 
-It takes the flags of simclr_ipirm.py. Ours also carries eight partitions. lightly gets the best of several numbers of
-loader workers, and like ours it has channels-last weights and the fused Adam.
+It takes the flags of simclr_ipirm.py, and wants a quiet machine. Each side has a process of its own, and the best of
+its epochs counts. lightly gets channels-last weights, as ours has, and the better of 0 and --workers loader workers.
 """
 
+import io
+import json
 import sys
+import tempfile
+import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 
 import torch
 from PIL import Image
@@ -17,8 +22,9 @@ from torch.utils.data import DataLoader, Dataset
 
 import common
 import simclr_ipirm
-from benchmarks.timing import Learner, race
+from benchmarks.timing import in_fresh_process, report
 from disentangled_io.base import optional
+from disentangled_io.commands import keep_freed_memory
 
 
 class _Views(Dataset[list[torch.Tensor]]):
@@ -32,52 +38,61 @@ class _Views(Dataset[list[torch.Tensor]]):
         return self.transform(Image.fromarray(self.pixels[row].squeeze()).convert("RGB"))
 
 
-def _our_epoch(split: common.Split, args: common.Args) -> Callable[[], None]:
-    simclr = Learner(simclr_ipirm, args)
-    sides = torch.randint(2, (len(split), 8), device=args.device).float()
-
-    def epoch() -> None:
-        for index, images in common.batches(split, args.batch_size, args, shuffle=True):
-            loss = simclr.step(images, sides[index])
-        loss.item()  # wait for the device
-
-    return epoch
-
-
-def _their_epoch(split: common.Split, args: common.Args, workers: int) -> Callable[[], None]:
+def train_with_lightly(
+    data: common.Data, args: common.Args, workers: int, clock: Callable[[], float] = time.perf_counter
+) -> tuple[common.Encoder, list[float]]:
+    """SimCLR as in lightly's CIFAR-10 benchmark, on the encoder that `args` name. Returns it, and each epoch's time."""
     losses, modules, transforms = (optional(f"lightly.{part}") for part in ("loss", "models.modules", "transforms"))
-    transform = transforms.SimCLRTransform(
-        args.image_size, cj_strength=0.5, min_scale=args.crop_area, gaussian_blur=args.blur
-    )
-    loader = DataLoader(
-        _Views(split, transform), args.batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0
-    )
+    common.seed(args.seed)
+    views = _Views(data.train, transforms.SimCLRTransform(args.image_size, cj_strength=0.5, gaussian_blur=0.0))
+    options = dict(shuffle=True, drop_last=True, num_workers=workers, persistent_workers=workers > 0)
+    loader = DataLoader(views, args.batch_size, **options)  # type: ignore[arg-type]
     encoder = common.Encoder.from_args(args)
-    head = modules.SimCLRProjectionHead(encoder.dim, 512, 128)
-    model = common.distribute(nn.Sequential(encoder.net, head), args)
-    optimizer, criterion = torch.optim.Adam(model.parameters(), fused=True), losses.NTXentLoss()
+    common.fit_whitening(encoder, data)
+    model = common.distribute(nn.Sequential(encoder.net, modules.SimCLRProjectionHead(encoder.dim, 512, 128)), args)
+    optimizer = torch.optim.SGD(model.parameters(), 0.06 * args.batch_size / 128, momentum=0.9, weight_decay=5e-4)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(loader))
+    criterion, seconds = losses.NTXentLoss(), []
 
-    def epoch() -> None:
-        for views in loader:
+    for _ in range(args.epochs):
+        start = clock()
+        for pair in loader:
             with common.autocast(args):
-                loss = criterion(*(model(x.to(args.device, memory_format=torch.channels_last)) for x in views))
+                z1, z2 = (model(x.to(args.device, memory_format=torch.channels_last)) for x in pair)
+            loss = criterion(z1.float(), z2.float())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-        loss.item()
+            schedule.step()
+        loss.item()  # wait for the device
+        seconds.append(clock() - start)
+    return encoder, seconds
 
-    return epoch
+
+def _best_epoch(flags: list[str], workers: int | None) -> float:
+    """Of lightly with that many workers, or with None of our command."""
+    with tempfile.TemporaryDirectory() as out, redirect_stdout(io.StringIO()):
+        args = simclr_ipirm.parse_args(["--epochs", "3", "--partition-start", "0", *flags, "--out", out])
+        data = common.load_data(args)
+        if workers is not None:
+            return min(train_with_lightly(data, args, workers)[1])
+        keep_freed_memory()
+        data.test = None  # nothing is scored
+        with open(simclr_ipirm.train(args, data).out / "log.jsonl") as log:
+            return min(json.loads(line)["seconds"] for line in log)
 
 
 @common.command
 def main(argv: common.Argv = None) -> None:
-    args = simclr_ipirm.parse_args(["--blur", "0.5", *(sys.argv[1:] if argv is None else argv)])
-    split = common.load_data(args).train
-    workers = sorted({0, args.workers})
-    ours, *theirs = race(_our_epoch(split, args), *(_their_epoch(split, args, n) for n in workers), repeats=2)
-    for count, seconds in zip(workers, theirs, strict=True):
-        print(f"lightly, {count} workers: {len(split) / seconds:,.0f} images/s")
-    print(f"ours: {len(split) / ours:,.0f} images/s, {min(theirs) / ours:.2f}× lightly's best, on {args.arch}")
+    flags = list(sys.argv[1:] if argv is None else argv)
+    args = simclr_ipirm.parse_args(flags)
+    theirs = min(in_fresh_process(_best_epoch, flags, workers) for workers in {0, args.workers})
+    report(
+        f"lightly's epoch against ours, {args.arch} in {args.precision}",
+        theirs,
+        in_fresh_process(_best_epoch, flags, None),
+        least=1.3,
+    )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ import argparse
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from multiprocessing import get_context
 from types import ModuleType
 from typing import Any
 
@@ -34,6 +36,12 @@ def report(what: str, first: float, second: float, least: float = 0.0, most: flo
     print(f"{what}: {first:.4g} s / {second:.4g} s = {ratio:.3f}×  ({target}, {verdict})", flush=True)
 
 
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that it meets neither the memory nor the allocator's settings of another."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 @contextmanager
 def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
@@ -55,7 +63,8 @@ class Learner:
         self.model: Any = common.distribute(model, args)
         self.augment = common.Augment.from_args(args)
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.Adam(weights, fused=True)
+        muon = args.optimizer == "muon"
+        self.optimizer = common.Muon(weights, args.lr) if muon else torch.optim.Adam(weights, fused=True)
 
     def views(self, images: Tensor) -> list[Tensor]:
         return [self.augment(images), self.augment(images)]

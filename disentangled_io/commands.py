@@ -33,7 +33,7 @@ def as_command(argv: Argv) -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe has no θ
     if argv is None:  # the process is ours, since no program called `main`
-        _keep_freed_memory()
+        keep_freed_memory()
     try:
         yield
         if argv is None and dist.is_initialized():
@@ -47,7 +47,7 @@ def as_command(argv: Argv) -> Iterator[None]:
         raise
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large tensors back to the kernel, and every step would then fault their pages in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
@@ -162,7 +162,7 @@ def choose_precision(wanted: str, device: str, trains_convolutions: bool) -> str
         return wanted
     if device.startswith("cuda"):
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch cannot say
+    cpu: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch cannot say
     native = cpu.get("avx512_bf16") or cpu.get("amx_bf16")
     return "bf16" if device == "cpu" and native and trains_convolutions else "fp32"
 

@@ -1,0 +1,180 @@
+"""The default recipe for your own photos, beside release d0feeb6's settings and beside lightly.
+
+  python -m benchmarks.photos --cifar10 cifar10/ cifar            the targets on CIFAR-10, as a folder of one's own
+  python -m benchmarks.photos --flowers flowers/ flowers scripts   a few hundred photos
+  python -m benchmarks.photos --cifar10 cifar10/ lightly curve    accuracy against time; needs pip install ".[peer]"
+
+Each run has a fresh process and one thread, and its time is the CPU time of training and of the searches, without
+reading or scoring. Finished runs are kept, and several copies of this may run at once and share the work.
+"""
+
+import argparse
+import importlib
+import json
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+
+import common
+from benchmarks import lab as labs
+from benchmarks import peer
+from benchmarks.lab import Result, show
+from benchmarks.timing import in_fresh_process, report
+from disentangled_io.commands import keep_freed_memory
+
+OLD = "--arch convnet --precision fp32"  # the settings of d0feeb6, which also did not keep freed memory
+SCORES = {"kNN": "knn_mean_per_class", "linear": "linear_mean_per_class"}
+SEEDS = range(3)
+
+
+def _train(command: str, dataset: str, out: Path) -> Result:
+    """The results of "SCRIPT FLAGS", with the CPU time of its training under "seconds"."""
+    torch.set_num_threads(1)
+    name, *flags = command.split()
+    script: Any = importlib.import_module("simclr_ipirm" if name == "lightly" else name)
+    args = script.parse_args([*flags, "--dataset", dataset, "--eval-every", "0", "--out", str(out)])
+    data = common.load_data(args)
+    if name == "lightly":
+        encoder, seconds = peer.train_with_lightly(data, args, workers=0, clock=time.process_time)
+        everything = common.load_data(common.with_flags(args, limit=None))
+        return common.probe(encoder, everything, args) | {"seconds": sum(seconds)}
+    if OLD not in command:
+        keep_freed_memory()
+
+    times = []
+    enter, save = common.Run.__enter__, common.Run.save_checkpoint
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            times.append(time.process_time())
+            return method(*arguments)
+
+        return call
+
+    with mock.patch.multiple(common.Run, __enter__=timed(enter), save_checkpoint=timed(save)):
+        results = script.train(args, data).results
+    return results | {"seconds": times[-1] - times[0]}
+
+
+def _train_quietly(command: str, dataset: str, out: Path) -> None:
+    with open(f"{out}.log", "w") as log, redirect_stdout(log):
+        print(f"{command}\nat commit {labs.commit()}")
+        attempt = out / str(len(list(out.glob("*"))))  # a stopped run starts again, since its time would be short
+        common.write_json(Path(f"{out}.json"), _train(command, dataset, attempt))
+
+
+def run(arms: Mapping[str, str], dataset: str, out: str, seeds: Sequence[int] = SEEDS) -> dict[str, list[Result]]:
+    """Each arm's results for each seed. What another copy is running is passed over, then waited for."""
+    commands = {arm: [f"{command} --seed {seed}" for seed in seeds] for arm, command in arms.items()}
+
+    def place(command: str) -> Path:
+        return Path(out, re.sub(r"\W+", "-", f"{Path(dataset).name} {command}"))
+
+    for timeout in (0, -1):
+        for command in (command for own in commands.values() for command in own):
+            with suppress(Timeout), FileLock(f"{place(command)}.lock", timeout):
+                if not Path(f"{place(command)}.json").exists():
+                    in_fresh_process(_train_quietly, command, dataset, place(command))
+    return {arm: [json.loads(Path(f"{place(c)}.json").read_text()) for c in own] for arm, own in commands.items()}
+
+
+def _mean(runs: Sequence[Result], key: str = SCORES["linear"]) -> float:
+    return float(np.mean([each[key] for each in runs]))
+
+
+def _target(what: str, value: float, least: float) -> None:
+    print(f"{what}: {value:.3f}  (at least {least}, {'met' if value >= least else 'MISSED'})")
+
+
+def _show_baselines(runs: Sequence[Result]) -> None:
+    for name in ("untrained", "pixels"):
+        print(f"{name}: " + ", ".join(f"{probe} {_mean(runs, f'{name}_{key}'):.3f}" for probe, key in SCORES.items()))
+
+
+OURS = {epochs: f"simclr_ipirm --epochs {epochs}" for epochs in (1, 2, 10)}
+THEN = {epochs: f"simclr_ipirm {OLD} --epochs {epochs}" for epochs in (2, 10)}
+
+
+def cifar(args: argparse.Namespace) -> None:
+    arms = {"d0feeb6, 10 epochs": THEN[10], **{f"ours, {epochs} epoch(s)": OURS[epochs] for epochs in OURS}}
+    results = run(arms, args.cifar10, args.out)
+    singles = {"ours in fp32, 2 epochs": f"{OURS[2]} --precision fp32", "d0feeb6, 2 epochs": THEN[2]}
+    results |= run(singles, args.cifar10, args.out, seeds=[0])
+    show("CIFAR-10, test images", results, SCORES | {"seconds": "seconds"})
+    old, one, two, ten, fp32, old_two = results.values()
+    _show_baselines(two)
+
+    _target("linear accuracy after 2 epochs", _mean(two), 0.64)
+    _target("linear accuracy after 10 epochs", _mean(ten), 0.68)
+    report("an fp32 epoch against d0feeb6's", _mean(fp32, "seconds"), _mean(old_two, "seconds"), most=1)
+    enough = next(runs for runs in (one, two, ten) if _mean(runs) >= _mean(old))
+    report("sooner at d0feeb6's ten-epoch accuracy", _mean(old, "seconds"), _mean(enough, "seconds"), least=6)
+
+
+def flowers(args: argparse.Namespace) -> None:
+    results = run({"d0feeb6": f"simclr_ipirm {OLD}", "ours": "simclr_ipirm"}, args.flowers, args.out)
+    show("Flowers with no flags, test images", results, SCORES | {"seconds": "seconds"})
+    _show_baselines(results["ours"])
+    for probe, key in SCORES.items():
+        _target(f"{probe} above d0feeb6's", _mean(results["ours"], key) - _mean(results["d0feeb6"], key), 0.08)
+
+
+def scripts(args: argparse.Namespace) -> None:
+    """The other scripts on the flowers, at 32 px to save time. None may end below d0feeb6's settings."""
+    arms = {}
+    for script in ("moco_ipirm", "simsiam_ipirm", "kway_ipirm", "supervised"):
+        arms |= {f"{script}, d0feeb6": f"{script} --image-size 32 {OLD}", script: f"{script} --image-size 32"}
+    show("Flowers at 32 px, test images", run(arms, args.flowers, args.out, seeds=[0]), SCORES)
+
+
+# lightly's CIFAR-10 benchmark has batch 128 at its base rate. --limit stops it part of the way through an epoch.
+LIGHTLY = {
+    "lightly, its own recipe": ["lightly --arch resnet18 --batch-size 128 --epochs 1 --limit 12800"],
+    "lightly, our network": [f"lightly --batch-size 128 --epochs {epochs}" for epochs in (1, 3)],
+}
+
+
+def lightly(args: argparse.Namespace) -> None:
+    arms = {f"{name}: {command}": command for name, commands in LIGHTLY.items() for command in commands}
+    show("CIFAR-10, test images", run(arms, args.cifar10, args.out, seeds=[0]), SCORES | {"seconds": "seconds"})
+
+
+def curve(args: argparse.Namespace) -> None:
+    """Each point is a whole run with seed 0, so every schedule has come to its end."""
+    lines = {"ours": list(OURS.values()), "ours with --arch convnet, in fp32": list(THEN.values()), **LIGHTLY}
+    with common.figure(Path(args.out, "photos.png"), 6.5, 3.8) as canvas:
+        axes = canvas.subplots()
+        for name, commands in lines.items():
+            runs = [own[0] for own in run({c: c for c in commands}, args.cifar10, args.out, seeds=[0]).values()]
+            axes.plot([each["seconds"] for each in runs], [each[SCORES["linear"]] for each in runs], "o-", label=name)
+            if name == "ours":
+                axes.axhline(
+                    runs[0]["untrained_linear_mean_per_class"], color="grey", ls=":", label="our network, untrained"
+                )
+        axes.set(xscale="log", xlabel="seconds of training on one core", ylabel="linear accuracy on CIFAR-10")
+        axes.set_xticks([30, 100, 300, 1000], ["30", "100", "300", "1,000"])
+        axes.legend(frameon=False, loc="lower left")
+
+
+STUDIES = {study.__name__: study for study in (cifar, flowers, scripts, lightly, curve)}
+
+
+def main(argv: common.Argv = None) -> None:
+    parser = labs.make_parser(__doc__, STUDIES, "runs/photos")
+    parser.add_argument("--cifar10", default="cifar10", help="a folder with train/CLASS/ and test/CLASS/")
+    parser.add_argument("--flowers", default="flowers", help="likewise")
+    args = labs.parse(parser, STUDIES, argv)
+    for name in args.studies:
+        STUDIES[name](args)
+
+
+if __name__ == "__main__":
+    main()
