@@ -13,9 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,7 +27,7 @@ import common
 import eval_transfer
 import kway_ipirm
 import simclr_ipirm
-from benchmarks.timing import Learner, choose, one_thread, race, report
+from benchmarks.timing import Learner, choose, in_fresh_process, one_thread, race, report
 
 WIDTH, CLASSES = 2048, 1000  # of ResNet-50's features on ImageNet
 Cost = tuple[float, float]  # seconds, and memory
@@ -44,11 +42,6 @@ def measure(function: Callable[[], Any]) -> Cost:
     before = megabytes("VmRSS")
     (seconds,) = race(function, repeats=1)
     return seconds, megabytes("VmHWM") - before
-
-
-def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-        return fresh.submit(function, *arguments).result()
 
 
 def compare(what: str, function: Callable[[Any], Cost], sizes: dict[int, Any]) -> None:
