@@ -68,7 +68,7 @@ def describe(data: common.Data, args: Args) -> dict[str, np.ndarray]:
 
 
 def parse_args(argv: common.Argv = None) -> Args:
-    parser = common.Parser("embed", __doc__)
+    parser = common.Parser(__file__, __doc__)
     add = parser.add_argument_group("encoder").add_argument
     add("--checkpoint", required=True, help="a run folder, a checkpoint file or hf:OWNER/NAME")
     parser.add_weights_flags(add)

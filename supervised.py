@@ -144,7 +144,7 @@ PRESETS: dict[str, dict[str, Any]] = dict.fromkeys(("cdigits", "palette"), dict(
 
 
 def parse_args(argv: common.Argv = None) -> Args:
-    parser = common.Parser("supervised", __doc__)
+    parser = common.Parser(__file__, __doc__)
     parser.add_training_flags(epochs=100, batch_size=256, lr=1e-3)
     parser.add_view_flags()
     add = parser.add_argument_group("supervised loss").add_argument
@@ -168,7 +168,7 @@ def fit(**flags: Any) -> common.Trained:
 @torch.random.fork_rng(devices=[])  # leave the caller's random numbers alone
 def load(run_folder: Path | str, arch: common.Arch = None) -> Classifier:
     """The trained model of a run, on the CPU and in eval mode. A network of your own needs `arch` again."""
-    run = common.read_run(run_folder, "supervised")
+    run = common.read_run(run_folder, __file__)
     model = Classifier(common.Encoder(run.spec, arch), classes=len(run.saved["model"]["head.bias"]))
     return run.fill(model).eval()
 

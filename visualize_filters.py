@@ -223,7 +223,7 @@ def _title(name: str, study: Study) -> str:
 
 
 def parse_args(argv: common.Argv = None) -> Args:
-    parser = common.Parser("visualize_filters", __doc__)
+    parser = common.Parser(__file__, __doc__)
     add = parser.add_argument_group("filters").add_argument
     add("--checkpoint", required=True, help="a run folder, a checkpoint file or hf:OWNER/NAME")
     add("--layers", nargs="+", help="convolutions by name (default: 17 and 28 of vgg16, or a middle and the last one)")

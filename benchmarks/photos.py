@@ -129,7 +129,7 @@ def flowers(args: argparse.Namespace) -> None:
 
 def scripts(args: argparse.Namespace) -> None:
     """The other scripts on the flowers, at 32 px to save time. None may end below d0feeb6's settings."""
-    arms = {}
+    arms: dict[str, str] = {}
     for script in ("moco_ipirm", "simsiam_ipirm", "kway_ipirm", "supervised"):
         arms |= {f"{script}, d0feeb6": f"{script} --image-size 32 {OLD}", script: f"{script} --image-size 32"}
     show("Flowers at 32 px, test images", run(arms, args.flowers, args.out, seeds=[0]), SCORES)

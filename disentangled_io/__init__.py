@@ -5,9 +5,9 @@ A file imports only from those above it, and none imports common.py.
   base           UserError, the ranks' numbers, printing, Notes
   files          atomic writes, the cache
   downloads      finding, fetching and unpacking published files
+  weights        reading weights; EncoderSpec
   own_code       the user's own network and transform
   commands       checking flags; ending a mistake in one line
-  weights        reading weights; EncoderSpec
   reader         the values that say how a data set is read
   images         one image file
   splits         Split and Data; holding out
@@ -33,4 +33,5 @@ A file imports only from those above it, and none imports common.py.
   chunks         the pictures and scores of DisCont and MIX
   features       features in the cache
   comparisons    several runs in one table
+  metric_reports  eval_disentangle.py's tables and pictures
 """

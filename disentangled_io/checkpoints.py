@@ -82,7 +82,8 @@ def read_checkpoint(
 
 
 def read_run(folder: Path | str, script: str) -> Checkpoint:
-    """The checkpoint of a run of `script`."""
+    """The checkpoint of a run of `script`, which is a file or its name."""
+    script = Path(script).name.removesuffix(".py")
     run = read_checkpoint(folder, Notes(quiet=True))
     if not (run.settings and "model" in run.saved):
         raise UserError(f"{folder} is no checkpoint of a training run of {script}.py.")

@@ -109,7 +109,8 @@ def own_code_or(*built_in: str) -> Callable[[str], str]:
 class HelpFormatter(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         silent = action.default is None or action.default is False or action.default == argparse.SUPPRESS
-        return (action.help or "") + ("" if silent else " (default: %(default)s)")
+        text = action.help or ""
+        return text if silent else re.sub(r" \(default: .*", "", text) + " (default: %(default)s)"  # perhaps a preset's
 
 
 def as_words(argv: Argv, parser: argparse.ArgumentParser) -> list[str]:

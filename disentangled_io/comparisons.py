@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,40 +24,53 @@ def distinct_sources(sources: Sequence[str]) -> list[str]:
 
 
 def method_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
-    """A name per checkpoint: its script, and the flags in which it differs from others of that script.
+    """A name per checkpoint: its script, and whatever sets it apart from others of that script.
 
-    Finished runs that differ only in seed, or in where they ran, share one.
+    Finished runs with the same code, data and settings share one, whatever their seeds and wherever they ran.
     """
-    sources, all_settings = [each.source for each in checkpoints], [each.settings for each in checkpoints]
-    ignored = (FREE_SETTINGS - {"epochs", "dataset", "label_table"}) | {"seed", "data_format"}
+    traits = [_traits(each, checkpoints) for each in checkpoints]
     # Other flags follow from these, and count only among runs that share them. Their usual values go without saying.
     choices = {"model": None, "loss": "simclr", "partition": "learned"}
-
-    def value(settings: dict[str, Any], flag: str) -> Any:
-        found = settings.get(flag)
-        is_path = flag in ("dataset", "label_table", "init_from") and found
-        return os.path.abspath(os.path.expanduser(str(found))) if is_path else found
 
     def differs(own: dict[str, Any], flag: str) -> bool:
         if flag in choices and own[flag] != choices[flag]:
             return True
-        alike = ("script",) if flag in choices else ("script", *choices)
-        peers = [other for other in all_settings if all(other.get(key) == own.get(key) for key in alike)]
-        return any(value(peer, flag) != value(own, flag) for peer in peers)
-
-    def shown(own: dict[str, Any], flag: str) -> Any:
-        """As the first run with this value spells it."""
-        return next(other[flag] for other in all_settings if flag in other and value(other, flag) == value(own, flag))
+        alike = ["script"] if flag in (*choices, "code") else ["script", *choices]
+        alike += ["dataset", "label_table"] if flag == "data" else []
+        peers = [other for other in traits if all(other.get(key) == own.get(key) for key in alike)]
+        values = [peer.get(flag) for peer in peers]
+        if flag in ("code", "data"):  # an older run has no hash, and joins the others unless they differ
+            return len(set(values) - {None}) > 1
+        return any(value != own[flag] for value in values)
 
     names = []
-    for checkpoint in checkpoints:
-        source, own, stopped = checkpoint.source, checkpoint.settings, checkpoint.stopped
-        flags = [flag for flag in own if flag not in ignored and differs(own, flag)]
-        name = " ".join([own["script"], *(f"{flag}={shown(own, flag)}" for flag in flags)]) if own else source
-        names.append(f"{name} ({stopped})" if stopped else name)
+    for checkpoint, own in zip(checkpoints, traits, strict=True):
+        flags = [f"{flag}={own[flag]}" for flag in own if differs(own, flag)]
+        name = " ".join([own["script"], *flags]) if own else checkpoint.source
+        names.append(f"{name} ({checkpoint.stopped})" if checkpoint.stopped else name)
     # A long list of flags says less than the runs' folders do.
-    folders = {name: [source for source, own in zip(sources, names, strict=True) if own == name] for name in names}
+    folders = {
+        name: [each.source for each, own in zip(checkpoints, names, strict=True) if own == name] for name in names
+    }
     return [listing(folders[name], 2) if name.count("=") > 3 else name for name in names]
+
+
+def _traits(checkpoint: Checkpoint, everyone: Sequence[Checkpoint]) -> dict[str, Any]:
+    """The settings that make a method, and the hashes of its code and data. Equal paths get one spelling."""
+    if not checkpoint.settings:
+        return {}
+    ignored = (FREE_SETTINGS - {"epochs", "dataset", "label_table"}) | {"seed", "data_format"}
+    traits = {flag: value for flag, value in checkpoint.settings.items() if flag not in ignored}
+    traits |= {"code": None, "data": None, **checkpoint.saved["origin"]}
+
+    def is_same(other: Checkpoint, flag: str) -> bool:
+        if flag != "init_from" and traits["data"] and traits["data"] == other.saved["origin"].get("data"):
+            return True  # the data have only moved
+        return Path(other.settings[flag]).expanduser().resolve() == Path(traits[flag]).expanduser().resolve()
+
+    for flag in [flag for flag in ("dataset", "label_table", "init_from") if traits[flag]]:
+        traits[flag] = next(each.settings[flag] for each in everyone if each.settings.get(flag) and is_same(each, flag))
+    return traits
 
 
 def by_method(runs: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:

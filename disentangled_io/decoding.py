@@ -72,7 +72,7 @@ def load_files(paths: Sequence[str], factors: Mapping[str, Any], reader: Reader,
     files = Files(
         root, np.array([os.fsencode(path) for path in paths]), aspects, checksums, white, survey["usual"], reader
     )
-    files.whole = stores[-1] if reader.cropped else None
+    files.size, files.whole = size, stores[-1] if reader.cropped else None
     return replace(Split.of(stores[0], factors), files=files).take(np.array([path not in faults for path in paths]))
 
 
@@ -86,7 +86,7 @@ def uncropped(split: Split, args: Args) -> Split:
         return split
     if files.whole is None:  # they were read for an evaluation
         reader = replace(files.reader, cropped=True, white=files.white, notes=Notes(quiet=True))
-        again = load_files([os.fsdecode(path) for path in files.paths], {}, reader).files
+        again = load_files([os.fsdecode(path) for path in files.paths], {}, reader, files.size).files
         files.whole = again.whole if again else None
     squashed = args.whole_crops and not (files.aspects == 1).all()
     return replace(split, store=files.whole, files=replace(files, squashed=squashed), on_gpu=None)
@@ -102,8 +102,11 @@ def _frames(survey: Mapping[str, Any], reader: Reader, size: int | None) -> list
 
     asked = max(reader.image_size or 0, reader.eval_size or 0)
     largest_view = max(reader.image_size or 64, asked)
-    with_room = max(largest_view, min(2 * largest_view, 256))
-    side = size or max(min(survey["usual"], with_room), min(asked, survey["largest"]))
+    with_room = largest_view * (4 if size else 2)  # a protocol's smallest crop has under a third of the side
+    if reader.small_crops:
+        with_room = max(largest_view, min(2 * largest_view, 256))
+    side = max(min(survey["usual"], with_room), min(asked, survey["largest"]))
+    side = size if size and reader.small_crops else side
     if survey["square"] or not reader.whole_crops:
         whole = side, Framing(squash_long=framing.squash_long)
     else:  # with as many pixels as a typical whole photo has at that side
@@ -162,8 +165,10 @@ def _decode(
             for _ in () if report.exists() else _decode_all(paths, [], white, reader, report):
                 pass
         else:
+            folder = os.path.abspath(os.path.expanduser(reader.dataset))
+            settings = fingerprint([], folder, frames[0], len(frames), reader.published)
             blocks = functools.partial(_decode_all, paths, frames, white, reader, report)
-            rows = cached_images(fingerprint([], key, frames), blocks, rebuild=not report.exists())
+            rows = cached_images(f"{settings}-{fingerprint([], key, frames)}", blocks, rebuild=not report.exists())
             parts = np.split(rows, np.cumsum(widths)[:-1], axis=1)  # views: a file's frames lie side by side
             stores = [part.reshape(-1, side, side, 3) for part, (side, _) in zip(parts, frames, strict=True)]
         with np.load(report, allow_pickle=False) as found:

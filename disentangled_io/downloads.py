@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import http.client
 import os
-import shutil
+import socket
 import tarfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,6 +16,19 @@ import torch
 
 from disentangled_io.base import UserError
 from disentangled_io.files import cache_entry, content_key, file_checksum, reading
+
+STALLED = 60  # seconds without a byte, after which a download is given up
+
+
+@contextmanager
+def with_timeout() -> Iterator[None]:
+    """torch's and torchvision's downloads take no timeout of their own."""
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(STALLED)
+    try:
+        yield
+    finally:
+        socket.setdefaulttimeout(before)
 
 
 def download(url: str, checksum: str, folder: Path) -> Path:
@@ -30,8 +43,8 @@ def download(url: str, checksum: str, folder: Path) -> Path:
             return path
         print(f"Downloading {url}", flush=True)  # on whichever rank got here first
         try:
-            with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:  # no reader meets an unchecked file
-                unchecked = Path(scratch, name)
+            with TemporaryDirectory(".partial", f".{name}.", path.parent) as scratch, with_timeout():
+                unchecked = Path(scratch, name)  # where no reader meets it
                 torch.hub.download_url_to_file(url, str(unchecked))
                 if file_checksum(unchecked, "md5" if len(checksum) == 32 else "sha256") != checksum:
                     raise OSError("it broke off, or has the wrong checksum")
@@ -58,14 +71,12 @@ def unpack(archive: Path) -> Path:
     with cache_entry(content_key([archive])) as folder:
         if not folder.exists():
             print(f"Unpacking {archive}", flush=True)
-            partial = folder.with_suffix(".partial")
-            try:
-                partial.mkdir(exist_ok=True)
+            with TemporaryDirectory(".partial", f".{folder.name}.", folder.parent) as scratch:
                 with reading(archive), tarfile.open(archive) as tar:
-                    extract(tar, partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                    extract(tar, Path(scratch))
+                if not folder.exists():  # where there are no locks, another process may have been quicker
+                    os.chmod(scratch, 0o755)
+                    Path(scratch).rename(folder)
         return folder
 
 

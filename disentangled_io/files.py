@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import csv
+import errno
 import hashlib
 import io
 import itertools
 import json
 import os
+import shutil
 import tarfile
+import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from disentangled_io.base import UserError
 
@@ -25,7 +28,7 @@ from disentangled_io.base import UserError
 @contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """A file to write that takes the place of `path` only once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")  # its own, in case there are no locks
     try:
         with open(partial, "wb") as file:
             yield file
@@ -103,6 +106,42 @@ def content_key(paths: Iterable[Path], *extra: Any) -> str:
     return fingerprint([], checksums, *extra)
 
 
+def _flock(file: IO[bytes], shared: bool = False, wait: bool = False) -> bool:
+    """Lock an open file. It is False where there are no locks, as on some Lustre and NFS mounts.
+
+    filelock would leave a marker there that another node never clears, or wait for ever.
+    """
+    import fcntl
+
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
+
+
+@contextmanager
+def locked(path: Path, wait: bool) -> Iterator[bool]:
+    """Whether the lock is held. If another process has it, wait or raise BlockingIOError. A dead process has none."""
+    with ExitStack() as stack:
+
+        def lock(wait: bool) -> bool:
+            if os.name == "nt":
+                return bool(stack.enter_context(FileLock(path, blocking=wait)))
+            return _flock(stack.enter_context(open(path, "ab")), wait=wait)
+
+        try:
+            held = lock(wait=False)
+        except (BlockingIOError, Timeout):
+            if not wait:
+                raise BlockingIOError(path) from None
+            print(f"Waiting for another process, which has locked {path}", flush=True)
+            held = lock(wait=True)
+        yield held
+
+
 @contextmanager
 def cache_entry(name: str) -> Iterator[Path]:
     """A path in the cache, locked: of several processes that want it, one fills it and the others wait."""
@@ -111,9 +150,11 @@ def cache_entry(name: str) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / f"{name}.lock"))
+            alone = stack.enter_context(locked(folder / f"{name}.lock", wait=True))
         except OSError as error:
             raise UserError(f"cannot write the cache in {folder} ({error}). Set IPIRM_CACHE to a folder.") from None
+        for leftover in folder.glob(f".{name}.*.partial") if alone and not (folder / name).exists() else ():
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()  # of a job that was killed
         yield folder / name
 
 
@@ -126,20 +167,36 @@ def cached_json(key: str, compute: Callable[[], Any] | None = None) -> Any:
 
 
 def cached_images(key: str, blocks: Callable[[], Iterable[np.ndarray]], rebuild: bool = False) -> np.ndarray:
-    """The uint8 images that `blocks()` yields, written to the cache once and memory-mapped."""
+    """The uint8 images that `blocks()` yields, written to the cache once and memory-mapped.
+
+    An entry whose key is SETTINGS-FILES replaces those of the same SETTINGS that no job is using.
+    """
     with cache_entry(f"{key}.uint8") as path:
         record = path.with_suffix(".shape")
-        if rebuild:
-            record.unlink(missing_ok=True)
-        with suppress(OSError, ValueError):  # absent or cut short: build it
-            return np.memmap(path, np.uint8, "r", shape=tuple(json.loads(record.read_text())))
+        if not rebuild:
+            with suppress(OSError, ValueError):  # absent or cut short: build it
+                return _mapped(path, json.loads(record.read_text()))
         shape = [0]
         with atomic(path) as file:
             for block in blocks():
                 file.write(np.ascontiguousarray(block, np.uint8).tobytes())
                 shape = [shape[0] + len(block), *block.shape[1:]]
             write_json(record, shape)
-        return np.memmap(path, np.uint8, "r", shape=tuple(shape))
+        images = _mapped(path, shape)
+        for old in path.parent.glob(f"{key.partition('-')[0]}-*.uint8"):
+            with suppress(OSError):  # it is in use
+                with open(old, "r+b") as other:
+                    unused = old != path and (os.name == "nt" or _flock(other))
+                if unused:
+                    old.unlink()
+        return images
+
+
+def _mapped(path: Path, shape: Sequence[int]) -> np.ndarray:
+    with open(path, "rb") as file:
+        if os.name != "nt":  # Windows itself keeps a mapped file from being removed
+            _flock(file, shared=True, wait=True)  # the lock lasts as long as the mapping does
+        return np.memmap(file, np.uint8, "r", shape=tuple(shape))
 
 
 def script_of(folder: Path | str) -> str | None:

@@ -24,8 +24,8 @@ from disentangled_io.tables import read_table, split_heading, table_labels, take
 
 LITTER = {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
 _OUR_OUTPUT = re.compile(  # what would pass for images in a folder that one of our scripts wrote to
-    r"(curves|neighbours|reconstructions|samples|traversals|tsne|maps|contexts|filters)\.png"
-    r"|(partition|transfer|maps)_\d+\.png|tensorboard"
+    r"(curves|neighbours|reconstructions|samples|traversals|tsne|maps|dimensions|contexts|filters)\.png"
+    r"|(partition|transfer|maps|dimensions)_\d+\.png|tensorboard"
 )
 _OTHER_ROLES = dict(eval="val", evaluation="val", dev="val", holdout="test", heldout="test")
 Classes = dict[str, list[str]]  # image files by the name of their class folder; "" for those that are in none

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
 from disentangled_io.base import Args, flag_name, say, table, world_size
 from disentangled_io.plots import figure, show_images
@@ -25,7 +26,7 @@ _TOPICS = {
     "views": "eval_size own_augment view_scale crop_area flip jitter grey blur",
 }
 _PLUMBING = (
-    "script out resume data_dir data_format whole_crops cache_gb workers skip_bad_images white_point exact_labels "
+    "script code out resume data_dir data_format whole_crops cache_gb workers skip_bad_images white_point exact_labels "
     "minus_one_unlabelled preset eval_every knn_temperature compile tensorboard sync_batchnorm colours stem_padding "
     "feature_dim"
 )
@@ -87,8 +88,14 @@ def _settings_text(args: Args) -> str:
 def epoch_line(row: Mapping[str, Any], epochs: int) -> str:
     line = f"epoch {row['epoch']}/{epochs}"
     for name, value in row.items():
-        if isinstance(value, float) and name not in ("lr", "seconds", "knn_top5") and "ci95" not in name:
+        if (
+            isinstance(value, float)
+            and name not in ("lr", "seconds", "seconds_left", "knn_top5")
+            and "ci95" not in name
+        ):
             line += f"  {name} {value:,.0f}" if value >= 1000 else f"  {name} {with_interval(row, name)}"
+    if row["epoch"] < epochs:
+        line += f"  remaining {tqdm.format_interval(row['seconds_left'])}"
     return line.replace("images_per_second", "images/s")
 
 

@@ -84,6 +84,7 @@ _ADDED_TO_ALL = dict(
     exact_labels=False,
     minus_one_unlabelled=False,
     group=None,
+    code=None,
 )
 
 
@@ -101,7 +102,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     if "sides" in saved.get("state", {}) and saved["state"]["partitions"]:
         saved["state"].setdefault("firmness", torch.full(saved["state"]["sides"].shape, math.nan))
     record = [{"knows": "bytes", **stage} for stage in saved.get("images", [])]
-    lacking: dict[str, Any] = {"untrained": {}, "dataset": None, "digest": saved.get("data")}
+    lacking: dict[str, Any] = {"untrained": {}, "dataset": None, "origin": {}, "digest": saved.get("data")}
     return {**lacking, **saved, "settings": settings, "encoder_spec": spec, "images": record}
 
 
@@ -125,7 +126,7 @@ _NUMBER_THEN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?")
 def load_as_then(saved: Mapping[str, Any], args: Args, reader: Reader) -> Data:
     """The data as read by the release that the run `saved` began in. If they are its data, `stored_digest` is set."""
     began, path = saved["settings"]["data_format"], Path(args.dataset).expanduser()
-    reader = replace(reader, published=True, white=reader.white or saved["encoder_spec"]["white"])
+    reader = replace(reader, published=True, small_crops=True, white=reader.white or saved["encoder_spec"]["white"])
     if args.dataset.lower() in DATASETS or not path.exists():
         data = read_dataset(reader)
     elif path.is_file():

@@ -24,7 +24,7 @@ _TRAINERS_WRITE = (  # besides those
 # Settings that a resumed run may change. The data are compared by content, so they may move.
 FREE_SETTINGS = {
     *("out", "resume", "epochs", "device", "precision", "compile", "workers", "tensorboard", "eval_every"),
-    *("dataset", "label_table", "data_dir", "cache_gb", "preset", "sync_batchnorm"),
+    *("dataset", "label_table", "data_dir", "cache_gb", "preset", "sync_batchnorm", "code"),
 }
 
 

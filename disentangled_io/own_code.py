@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import random
 import re
@@ -20,6 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from disentangled_io.base import UserError
+from disentangled_io.weights import EncoderSpec
 
 
 def names_a_file(text: Any) -> bool:
@@ -68,6 +71,22 @@ def _import(flag: str, source: str) -> Callable[..., Any]:
     return getattr(module, name)
 
 
+def source_hash(script: str) -> str | None:
+    path = Path(script)
+    return hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest()[:12] if path.is_file() else None
+
+
+def layers_hash(net: nn.Module) -> str:
+    """It changes with a network's layers and their shapes, but not with its weights or with torch's release."""
+    layers = []
+    for layer in net.modules():
+        kind = type(layer).__name__ if type(layer).__module__.startswith("torch.") else "other"
+        options = [getattr(layer, name, None) for name in ("kernel_size", "stride", "padding", "negative_slope")]
+        shapes = [tuple(weight.shape) for weight in layer.parameters(recurse=False)]
+        layers.append(("BatchNorm" if "BatchNorm" in kind else kind, [o for o in options if not callable(o)], shapes))
+    return hashlib.sha256(repr(layers).encode()).hexdigest()[:12]
+
+
 def import_script(name: str) -> Any:
     """One of our own scripts, for the layers of its encoder."""
     if not (importlib.util.find_spec(name) and hasattr(script := importlib.import_module(name), "encoder_layers")):
@@ -78,21 +97,30 @@ def import_script(name: str) -> Any:
 class OwnNetwork:
     """What --arch names, or a callable that a program gives in its place."""
 
-    def __init__(self, arch: str | Callable[[], nn.Module] | None, trained_with: str | None) -> None:
-        """`trained_with` is the flag that a checkpoint records. It is only compared, and never gets a file imported."""
+    def __init__(self, arch: str | Callable[..., nn.Module] | None, spec: EncoderSpec) -> None:
+        """The flag that `spec` records is only compared, and never gets a file imported."""
+        trained_with = (spec.config or {}).get("arch")
         if arch is None or not (callable(arch) or names_a_file(arch)):
+            if spec.changed:
+                raise UserError(
+                    f"this run's script changed the layers of its {spec.arch} encoder. Pass --arch FILE.py:NAME of the "
+                    "function that builds them, such as my_copy.py:encoder_layers."
+                )
             raise UserError(f"this encoder is a network of your own. Pass --arch again: it was {trained_with!r}.")
         if isinstance(arch, str) and trained_with and arch.rpartition(":")[2] != trained_with.rpartition(":")[2]:
             raise UserError(f"--arch {arch} names another function than {trained_with!r}, which this was trained with.")
         self.source = arch if isinstance(arch, str) else getattr(arch, "__name__", "arch")
-        self.make = _import("--arch", arch) if isinstance(arch, str) else arch
+        self.make, self.spec = _import("--arch", arch) if isinstance(arch, str) else arch, spec
 
     def build(self, size: int) -> tuple[nn.Module, int]:
         """A new network, and the width of its features."""
         with _blame("--arch", self.source):
-            net = self.make()
+            takes_spec = self.spec.changed and "spec" in inspect.signature(self.make).parameters  # as ours do
+            net = self.make(self.spec) if takes_spec else self.make()
         if not isinstance(net, nn.Module):
             raise UserError(f"--arch {self.source} returns a {type(net).__name__}. It must return a torch.nn.Module.")
+        if self.spec.changed and layers_hash(net) != self.spec.layers:
+            raise UserError(f"--arch {self.source} builds other layers than this run was trained with.")
         return net, self.width(net, size)
 
     def width(self, net: nn.Module, size: int) -> int:
@@ -107,7 +135,7 @@ class OwnNetwork:
             raise UserError(
                 f"--arch {self.source} turns 2×3×{size}×{size} images into {_describe(features)}. It must give 2×D."
             )
-        return features.shape[1]
+        return features.shape[1] - self.spec.extra
 
     def run(self, net: nn.Module, x: Tensor) -> Tensor:
         with _blame("--arch", self.source):

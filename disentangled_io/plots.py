@@ -51,7 +51,11 @@ def show_images(axes: Any, images: Tensor, columns: int, title: str = "", rows: 
 def plot_curves(path: Path, log: Sequence[Mapping[str, Any]], marks: Sequence[int] = ()) -> None:
     """A panel for each logged number, with a dotted line at each epoch in `marks`."""
     logged = dict.fromkeys(name for row in log for name in row)
-    names = [name for name in logged if name not in ("epoch", "seconds", "knn_top5", "knn_k") and "ci95" not in name]
+    names = [
+        name
+        for name in logged
+        if name not in ("epoch", "seconds", "seconds_left", "knn_top5", "knn_k") and "ci95" not in name
+    ]
     rows = math.ceil(len(names) / 3)
     with figure(path, 10, 2.5 * rows) as canvas:
         for i, name in enumerate(names):

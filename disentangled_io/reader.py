@@ -39,6 +39,7 @@ class Reader:
     framing: dict[str, Any] | None = None  # as in an EncoderSpec
     white: Mapping[str, float] | None = None  # likewise
     published: bool = False  # follow the papers: always a photo's centre square, and transparency always over white
+    small_crops: bool = False  # take them from copies of at most 256 px
     multiple: int = 1  # of pixels, for a side that no flag gives
     keep_unlabelled: bool = False  # also read the held-out images that cannot be scored
     few_shot: bool = False  # prefer held-out classes that training lacks

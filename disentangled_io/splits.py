@@ -109,6 +109,7 @@ class Data:
     published: bool = False  # whether it keeps its paper's protocol and its whole test set
     stored_digest: str = ""  # the hash by which a resumed run knows these very data, if it is not today's
     to_store: dict[str, Any] | None = None  # each image's split and labels, for a trainer's checkpoint
+    content: str | None = None  # a hash of a user's own images and labels, before any flag chose among them
     group: str | None = None  # the factor whose values each stay in one split
     aliases: dict[str, str] = field(default_factory=dict)  # other names of factors, such as the class's heading
     spare: list[str] = field(default_factory=list)  # factors that are kept only if a flag names them

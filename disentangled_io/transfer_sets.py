@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import shutil
+import zipfile
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from xml.etree import ElementTree
 
@@ -11,6 +14,7 @@ import numpy as np
 
 from disentangled_io.base import Args, Notes, UserError, on_main
 from disentangled_io.decoding import load_files
+from disentangled_io.downloads import download, with_timeout
 from disentangled_io.folders import class_folders
 from disentangled_io.reader import Reader
 from disentangled_io.selection import report_data
@@ -27,6 +31,21 @@ TRANSFER_SETS = {  # Table D.2, with what torchvision expects under --data-dir
     "pets": "oxford-iiit-pet (images and annotations)",
     "sun397": "SUN397 (with Training_01.txt and Testing_01.txt from its Partitions.zip)",
     "voc2007": "VOCdevkit/VOC2007",
+}
+# These have moved, and the older releases of torchvision that we support have their dead addresses.
+MOVED = {
+    "caltech101": (
+        "https://data.caltech.edu/records/mzrjq-6wc02/files/caltech-101.zip",
+        "3138e1922a9193bfa496528edbbc45d0",
+    ),
+    "voc_trainval": (
+        "https://thor.robots.ox.ac.uk/pascal/VOC/voc2007/VOCtrainval_06-Nov-2007.tar",
+        "c52e279531787c972589f7e41ab4ae64",
+    ),
+    "voc_test": (
+        "https://thor.robots.ox.ac.uk/pascal/VOC/voc2007/VOCtest_06-Nov-2007.tar",
+        "b6e924de25625d8de591ea690078ad9f",
+    ),
 }
 Listing = tuple[dict[str, list[tuple[Any, Any]]], list[str]]  # (file, label) pairs for each split, and class names
 
@@ -59,26 +78,27 @@ def load_published(args: Args, spec: EncoderSpec, notes: Notes) -> Data:
 
 def _find_or_fetch(name: str, root: Path) -> Listing:
     try:
-        with suppress(OSError, RuntimeError):
-            return list_files(name, root, download=False)
-        return list_files(name, root, download=True)
+        with suppress(OSError, RuntimeError, UserError):
+            return list_files(name, root, fetch=False)
+        with with_timeout():
+            return list_files(name, root, fetch=True)
     except Exception as error:  # torchvision's downloads and parsers raise many kinds
         where = f"Unpack it as {root / TRANSFER_SETS[name]}, or set --data-dir."
         raise UserError(f"{name} is missing or damaged, and could not be fetched ({error}). {where}") from None
 
 
-def list_files(name: str, root: Path, download: bool) -> Listing:
+def list_files(name: str, root: Path, fetch: bool) -> Listing:
     """torchvision fetches and lists the files; `load_files` decodes them."""
     from torchvision import datasets
 
     if name == "caltech101":
-        return _list_caltech(root, download)
+        return _list_caltech(root, fetch)
     if name == "pets":
-        return _list_pets(root, download)
+        return _list_pets(root, fetch)
     if name == "sun397":
         return _list_sun(root / "SUN397")
     if name == "voc2007":
-        return _list_voc(root, download)
+        return _list_voc(root, fetch)
     kind, parts = {
         "aircraft": (datasets.FGVCAircraft, ("train", "val", "test")),
         "cars": (datasets.StanfordCars, ("train", "test")),
@@ -86,21 +106,24 @@ def list_files(name: str, root: Path, download: bool) -> Listing:
         "flowers102": (datasets.Flowers102, ("train", "val", "test")),
         "food101": (datasets.Food101, ("train", "test")),
     }[name]
-    download = download and name != "cars"  # its address is dead
+    fetch = fetch and name != "cars"  # its address is dead
     found = {}
     for part in parts:
-        dataset = kind(root, part, download=download, loader=str)  # so an item is (file, label)
+        dataset = kind(root, part, download=fetch, loader=str)  # so an item is (file, label)
         found[part] = [dataset[i] for i in range(len(dataset))]
     return found, dataset.classes
 
 
-def _list_caltech(root: Path, download: bool) -> Listing:
+def _list_caltech(root: Path, fetch: bool) -> Listing:
     """30 random images of each class train. torchvision would drop the background class, which the paper keeps."""
-    from torchvision import datasets
-
     folder = root / TRANSFER_SETS["caltech101"]
-    if not folder.is_dir():
-        datasets.Caltech101(root, download=download)
+    if fetch and not folder.is_dir():
+        with zipfile.ZipFile(download(*MOVED["caltech101"], root)) as archive, TemporaryDirectory(dir=root) as scratch:
+            shutil.unpack_archive(
+                archive.extract("caltech-101/101_ObjectCategories.tar.gz", scratch), scratch, filter="data"
+            )
+            folder.parent.mkdir(exist_ok=True)
+            shutil.move(Path(scratch, folder.name), folder)
     classes = class_folders(folder)
     rng = np.random.default_rng(0)
     train, test = [], []
@@ -111,12 +134,12 @@ def _list_caltech(root: Path, download: bool) -> Listing:
     return {"train": train, "test": test}, list(classes)
 
 
-def _list_pets(root: Path, download: bool) -> Listing:
+def _list_pets(root: Path, fetch: bool) -> Listing:
     from torchvision import datasets
 
     found = {}
     for part, published in (("train", "trainval"), ("test", "test")):
-        pets = datasets.OxfordIIITPet(root, published, download=download)
+        pets = datasets.OxfordIIITPet(root, published, download=fetch)
         found[part] = list(zip(pets._images, pets._labels, strict=True))
     return found, pets.classes
 
@@ -131,7 +154,7 @@ def _list_sun(folder: Path) -> Listing:
     return found, [name[len("/a/") :] for name in class_folders]
 
 
-def _list_voc(root: Path, download: bool) -> Listing:
+def _list_voc(root: Path, fetch: bool) -> Listing:
     from torchvision import datasets
 
     def classes_in(annotation: str) -> set[str]:
@@ -141,7 +164,11 @@ def _list_voc(root: Path, download: bool) -> Listing:
     present = {}  # part -> file -> class names
     for part in ("train", "val", "test"):
         absent = not (root / TRANSFER_SETS["voc2007"] / f"ImageSets/Main/{part}.txt").exists()
-        voc = datasets.VOCDetection(root, "2007", part, download and absent)
+        if fetch and absent:
+            shutil.unpack_archive(
+                download(*MOVED["voc_test" if part == "test" else "voc_trainval"], root), root, filter="data"
+            )
+        voc = datasets.VOCDetection(root, "2007", part)
         present[part] = dict(zip(voc.images, map(classes_in, voc.annotations), strict=True))
     names = sorted(set().union(*present["train"].values()))
     found = {}

@@ -51,6 +51,8 @@ class EncoderSpec:
     config: dict[str, Any] | None = None  # a `vit`'s, as transformers has it; a `custom` one's "arch" flag
     framing: dict[str, Any] | None = None  # how a `vit` wants photos resized and cropped
     white: dict[str, float] | None = None  # the white point of the 16-bit ("I") and float ("F") files it was trained on
+    layers: str | None = None  # a hash of the layers that it was trained with
+    changed: bool = False  # whether those are not the layers that `arch` names, so that the user must give them
 
 
 def with_overrides(spec: EncoderSpec, colours: str | None, stem_padding: int | None) -> EncoderSpec:
@@ -59,7 +61,7 @@ def with_overrides(spec: EncoderSpec, colours: str | None, stem_padding: int | N
     if stem_padding is not None:
         if not (spec.arch in RESNET_BLOCKS and spec.small_stem):
             raise UserError(f"--stem-padding is for a ResNet with a 3×3 stem, and this {spec.arch} has none.")
-        spec.stem_padding = stem_padding
+        spec.stem_padding, spec.layers = stem_padding, None
     return spec
 
 

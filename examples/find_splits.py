@@ -46,7 +46,7 @@ def find_groups(features: Tensor, count: int, seed: int = 0) -> tuple[Tensor, Te
 
 
 def parse_args(argv: common.Argv = None) -> common.Args:
-    parser = common.Parser("find_splits", __doc__)
+    parser = common.Parser(__file__, __doc__)
     parser.usage = "%(prog)s FOLDER [flags]"
     parser.add_data_flags(help=argparse.SUPPRESS)
     add = parser.add_argument
