@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,6 +28,7 @@ import eval_transfer
 import kway_ipirm
 import simclr_ipirm
 from benchmarks.timing import Learner, choose, in_fresh_process, one_thread, race, report
+from disentangled_io.commands import keep_freed_memory
 
 WIDTH, CLASSES = 2048, 1000  # of ResNet-50's features on ImageNet
 Cost = tuple[float, float]  # seconds, and memory
@@ -104,7 +105,7 @@ def starts(scratch: Path) -> None:
 
 
 def imix_step(partitions: int) -> Cost:
-    flags = "--dataset stl10 --arch resnet18 --batch-size 64 --mixup 1 --device cpu"
+    flags = "--dataset stl10 --arch resnet18 --batch-size 64 --mixup 1 --device cpu --precision fp32"
     args = simclr_ipirm.parse_args(flags.split())
     model = Learner(simclr_ipirm, args).model
     x1, x2 = torch.rand(2, args.batch_size, 3, 32, 32)
@@ -116,6 +117,32 @@ def imix_step(partitions: int) -> Cost:
 def imix(scratch: Path) -> None:
     (_, none), (_, five) = (in_fresh_process(imix_step, partitions) for partitions in (0, 5))
     print(f"an i-Mix step: {none:.0f} MB with no partition, {five:.0f} MB with five: {five / none:.2f}× (target 1.5×)")
+
+
+def peaks(flags: str, keep: bool, out: Path) -> list[float]:
+    """A run's peak memory after each epoch, and at its end."""
+    if keep:
+        keep_freed_memory()
+    found, save = [], common.Run.save_checkpoint
+
+    def watched(run: common.Run) -> None:
+        save(run)
+        found.append(megabytes("VmHWM"))
+
+    with mock.patch.object(common.Run, "save_checkpoint", watched), redirect_stdout(io.StringIO()):
+        simclr_ipirm.main([*flags.split(), "--out", str(out)])
+    return [*found, megabytes("VmHWM")]
+
+
+def allocator(scratch: Path) -> None:
+    """What it costs that a command keeps freed memory. The last batch is short, and every other epoch searches."""
+    for arch, images, batch, epochs in (("quicknet", 1100, 256, 20), ("resnet18", 200, 64, 6)):
+        pixels = np.random.default_rng(0).integers(256, size=(images, 32, 32, 3), dtype=np.uint8)
+        np.savez(path := scratch / f"{arch}.npz", images=pixels)
+        flags = f"--dataset {path} --arch {arch} --batch-size {batch} --epochs {epochs} --partition-every 2 --device cpu"
+        usual, kept = (in_fresh_process(peaks, flags, keep, scratch / f"{arch}{keep}") for keep in (False, True))
+        ratio = kept[-1] / usual[-1]
+        print(f"{arch}: {kept[-1]:.0f} MB / {usual[-1]:.0f} MB = {ratio:.2f}× (target 1.33×); by epoch:", *map(round, kept))
 
 
 # ---- Evaluations -----------------------------------------------------------------------------------------------------
@@ -196,7 +223,7 @@ def embedding(scratch: Path, count: int = 500_000) -> None:
         print(f"{what}: {used / 1e9:.2f} GB, or {used / (output + 1e9):.2f} of the output plus 1 GB")
 
 
-BENCHMARKS = searches, clustering, starts, imix, probe, embedding
+BENCHMARKS = searches, clustering, starts, imix, allocator, probe, embedding
 
 
 def main(argv: common.Argv = None) -> None:

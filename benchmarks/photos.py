@@ -157,7 +157,7 @@ def curve(args: argparse.Namespace) -> None:
             axes.plot([each["seconds"] for each in runs], [each[SCORES["linear"]] for each in runs], "o-", label=name)
             if name == "ours":
                 axes.axhline(
-                    runs[0]["untrained_linear_mean_per_class"], color="grey", ls=":", label="our network, untrained"
+                    runs[1]["untrained_linear_mean_per_class"], color="grey", ls=":", label="our network, untrained"
                 )
         axes.set(xscale="log", xlabel="seconds of training on one core", ylabel="linear accuracy on CIFAR-10")
         axes.set_xticks([30, 100, 300, 1000], ["30", "100", "300", "1,000"])

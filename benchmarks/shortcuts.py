@@ -149,12 +149,12 @@ def tint(lab: Lab) -> None:
         if not path.exists():
             write_tinted(path, lab.args.data_dir)
     views = "--crop-area 0.5 --flip 0 --jitter 0 --grey 0"
-    command = f"kway_ipirm --dataset {shlex.quote(str(path))} --epochs 10 {views}"
+    command = f"kway_ipirm --dataset {shlex.quote(str(path))} --arch convnet --epochs 10 {views}"
     report(lab, command, tune(lab, Column(command, "knn_top1")))
 
 
 def faces(lab: Lab) -> None:
-    command = f"kway_ipirm {lab.dataset('faces')} --image-size 32 --epochs 20 --crop-area 0.6 --flip 0"
+    command = f"kway_ipirm {lab.dataset('faces')} --arch convnet --image-size 32 --epochs 20 --crop-area 0.6 --flip 0"
     rows = tune(lab, Column(command, "knn_top1"))
     report(lab, command, rows, [PIXELS, UNTRAINED, SIMCLR, KWAY, SIMCLR_TERM, KWAY_TERM])
 

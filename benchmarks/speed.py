@@ -32,8 +32,10 @@ import simsiam_ipirm
 from benchmarks import literal
 from benchmarks.timing import Learner, choose, one_thread, race, report
 from disentangled_io import runs
+from disentangled_io.commands import keep_freed_memory
 
-PHOTOS = "--dataset photos --image-size 32 --device cpu"  # the flags of `convnet`, the default for a folder
+PHOTOS = "--dataset photos --image-size 32 --device cpu"
+CONVNET = f"{PHOTOS} --arch convnet --precision fp32"
 
 
 def random_images(count: int = 256, side: int = 32) -> Tensor:
@@ -97,15 +99,21 @@ def search() -> None:
 
 def bare_and_whole(flags: str, repeats: int) -> list[float]:
     """The times of the encoder's forward and backward pass alone, and of SimCLR's whole step with 8 partitions."""
-    simclr = Learner(simclr_ipirm, simclr_ipirm.parse_args(flags.split()))
-    x = torch.rand(512, 3, 32, 32).contiguous(memory_format=torch.channels_last)
-    whole = partial(simclr.step, random_images(), random_sides(8))
-    return race(lambda: simclr.model.encoder.net(x).sum().backward(), whole, repeats=repeats)
+    args = simclr_ipirm.parse_args(flags.split())
+    simclr, side = Learner(simclr_ipirm, args), common.view_size(args)
+    x = torch.rand(512, 3, side, side).contiguous(memory_format=torch.channels_last)
+
+    def bare() -> None:
+        with common.autocast(args):
+            features = simclr.model.encoder.net(x)
+        features.sum().backward()
+
+    return race(bare, partial(simclr.step, random_images(), random_sides(8)), repeats=repeats)
 
 
 def steps() -> None:
     """ResNet-18 at 32 px and batch 256."""
-    flags = "--dataset cifar10 --arch resnet18 --device cpu"
+    flags = "--dataset cifar10 --arch resnet18 --device cpu --precision fp32"
     bare, whole = bare_and_whole(flags, repeats=2)
     report("bare encoder / whole IP-IRM step with 8 partitions", bare, whole, least=0.9)
 
@@ -118,10 +126,11 @@ def steps() -> None:
         report(f"{name} step, no partitions / 8", none, eight, least=1 / 1.05)
 
 
-def convnet() -> None:
-    """The default encoder for your own photos is small, so whatever else a step does shows most here."""
-    bare, whole = bare_and_whole(f"{PHOTOS} --blur 0.5", repeats=40)
-    report("bare convnet / whole IP-IRM step with blur and 8 partitions", bare, whole, least=0.88)
+def quicknet() -> None:
+    """The encoders for your own photos are small, so whatever else a step does shows most here."""
+    for arch in common.QUICKNETS:
+        bare, whole = bare_and_whole(f"{PHOTOS} --arch {arch}", repeats=20)
+        report(f"bare {arch} / whole IP-IRM step with 8 partitions", bare, whole, least=0.9)
 
 
 def centre_loss() -> None:
@@ -160,13 +169,14 @@ def health() -> None:
         for owner, name in (
             (common.Run, "_measure_untrained"),
             (common.Run, "_check_features"),
+            (common, "_probe_pixels"),
             (runs, "draw_neighbours"),
         ):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         out = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(redirect_stdout(io.StringIO()))
         (whole,) = race(lambda: simclr_ipirm.fit(epochs=100, device="cpu", out=out), repeats=1)
-    report("a run without its health checks / with them", whole - sum(spent), whole, least=1 / 1.03)
+    report("the health checks and the baselines' scores / the whole run", sum(spent), whole, most=0.1)
 
 
 def record() -> None:
@@ -212,7 +222,7 @@ def kway_costs(name: str, flags: str, images: int, side: int, repeats: int) -> N
 
 @one_thread()
 def kway() -> None:
-    kway_costs("convnet at 32 px", PHOTOS, images=8192, side=32, repeats=10)
+    kway_costs("convnet at 32 px", CONVNET, images=8192, side=32, repeats=10)
     kway_costs("the default demo's MLP", "--device cpu", images=1437, side=8, repeats=100)
 
 
@@ -221,7 +231,7 @@ def view_change() -> None:
     images = random_images()
 
     def step(weight: int) -> Callable[[], None]:
-        args = kway_ipirm.parse_args(f"{PHOTOS} --lambda-change {weight}".split())
+        args = kway_ipirm.parse_args(f"{CONVNET} --lambda-change {weight}".split())
         return partial(Learner(kway_ipirm, args).kway_step, images, args.group_size)
 
     with_term, without = cpu_race(step(100), step(0), repeats=60)
@@ -270,11 +280,12 @@ def episodes() -> None:
     report("2,000 episodes, loop (100 × 20 timed ones) / ours", 100 * slow, fast, least=50)
 
 
-_IN_TRAINING = loss, augmentation, search, steps, convnet, centre_loss, own_transform, health, record
+_IN_TRAINING = loss, augmentation, search, steps, quicknet, centre_loss, own_transform, health, record
 BENCHMARKS = *_IN_TRAINING, kway, view_change, metrics, episodes
 
 
 def main(argv: common.Argv = None) -> None:
+    keep_freed_memory()  # as a command does
     for benchmark in choose(__doc__, BENCHMARKS, argv):
         torch.manual_seed(0)
         benchmark()
