@@ -106,3 +106,17 @@ def test_the_views_do_not_depend_on_the_precision(monkeypatch):
     for precision in ("fp32", "bf16"):
         run(*start, "--precision", precision)
     torch.testing.assert_close(views[2:], views[:2], atol=0, rtol=0)
+
+
+def test_nicos_images_are_squashed_whole(monkeypatch):
+    """As CaaM's are. Only the ends of each image are bright, so its centre square would be dark."""
+    monkeypatch.setattr(nico, "TABLE_C5", {name: nico.TABLE_C5[name] for name in ("cat", "dog")})
+    folders = [f"NICO/{name}/{context}" for name, row in nico.TABLE_C5.items() for context in row.split(", ")]
+    for seed, folder in enumerate(folders):
+        images = patterned([0] * 3, 24, seed)[:, :16] // 8
+        images[:, :, :4] = images[:, :, -4:] = 255
+        save_images(folder, images)
+    args = nico.parse_args("--checkpoint x --dataset NICO --test-seen 1 --test-unseen 1 --image-size 12".split())
+    found = nico.load_split(args, common.EncoderSpec("cnn", 12), common.Notes())
+    view = common.plain_view(found.images.images(), 12)
+    assert view[..., [0, -1]].min() > 0.9 and view[..., 4:8].max() < 0.2

@@ -1,6 +1,9 @@
 """Downloads from a server on loopback, and the cache."""
 
+import errno
+import gc
 import hashlib
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load, patterned, refused
+from helpers import load, patterned, refused, run, save_images
 
 from disentangled_io.datasets import SOURCES
 from disentangled_io.downloads import download
-from disentangled_io.files import cached_images
+from disentangled_io.files import cache_entry, cached_images
 
 
 @pytest.fixture
@@ -27,6 +30,8 @@ def server(tiny, monkeypatch):
             self.send_response(404 if host.fault == "missing" else 200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
+            if host.fault == "stalled":
+                return time.sleep(1)
             self.wfile.write({"cut": body[:999], "altered": body[::-1]}.get(host.fault, body))
 
         def log_message(self, *_):
@@ -40,8 +45,11 @@ def server(tiny, monkeypatch):
         host.shutdown()
 
 
-@pytest.mark.parametrize("fault, message", [("cut", "broke off"), ("altered", "checksum"), ("missing", "404")])
-def test_a_failed_download_leaves_nothing_and_can_be_retried(server, fault, message, tiny):
+@pytest.mark.parametrize(
+    "fault, message", [("cut", "broke off"), ("altered", "checksum"), ("missing", "404"), ("stalled", "timed out")]
+)
+def test_a_failed_download_leaves_nothing_and_can_be_retried(server, fault, message, tiny, monkeypatch):
+    monkeypatch.setattr("disentangled_io.downloads.STALLED", 0.5 if fault == "stalled" else 60)
     server.fault = fault
     said = refused("vaes --dataset dsprites")
     assert message in said and f"{server.url} yourself and put it in data" in said
@@ -83,3 +91,49 @@ def test_the_cache_is_built_once_and_never_half():
     with ThreadPoolExecutor(4) as pool:
         stores = list(pool.map(lambda _: cached_images("key", blocks), range(4)))
     assert len(builds) == 2 and all(np.array_equal(store, images) for store in stores)
+
+
+def test_a_folders_new_entry_replaces_its_old_one_unless_that_is_in_use():
+    def entries_after(count, *flags):
+        save_images(f"photos/{count}", patterned(range(count), seed=count))
+        data = load("photos", *flags)
+        gc.collect()
+        return len(list(Path("cache").glob("*.uint8"))), data
+
+    count, in_use = entries_after(5)
+    assert count == 1 and entries_after(6)[0] == 2 and len(in_use.train.images()) == len(in_use.train)
+    del in_use
+    gc.collect()
+    assert entries_after(7)[0] == 1
+    assert entries_after(7, "--image-size 8")[0] == 2
+
+
+def test_waiting_for_a_lock_prints_a_line(capsys):
+    def enter():
+        with cache_entry("entry"):
+            return "entered"
+
+    with ThreadPoolExecutor(1) as pool:
+        with cache_entry("entry"):
+            waiting, said = pool.submit(enter), ""
+            while not (said or waiting.done()):
+                said = capsys.readouterr().out
+            assert said.startswith("Waiting for another process") and not waiting.done()
+        assert waiting.result() == "entered"
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_killed_job_resumes_where_there_are_no_locks(code, monkeypatch, capsys, no_pictures):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    save_images("photos", patterned(range(9)))
+    command = "simclr_ipirm --dataset photos --arch mlp --partition none --out run --resume --epochs"
+    run(command, 1)
+    for lock in [Path("run/run.lock"), *Path("cache").glob("*.lock")]:
+        lock.write_text("4242\nanother-node\n")  # as filelock's fallback leaves them
+    Path("run/.checkpoint.pt.0123.partial").touch()
+    run(command, 2)
+    said = capsys.readouterr().out
+    assert "has no locks" in said and "epoch 2/2" in said and not list(Path("run").glob(".*partial"))

@@ -6,14 +6,17 @@ import pickle
 import shutil
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
 import pytest
 from helpers import load, patterned, pixels, refused, save_images, write_stl10
+from PIL.JpegImagePlugin import JpegImageFile
 from scipy.io import savemat
 
 import common
+import simclr_ipirm
 from disentangled_io.datasets import IMAGENET100, MNIST_MD5, SOURCES, load_shapes3d
 
 
@@ -178,6 +181,16 @@ def test_imagenet_from_its_three_archives():
         for split in (data.train, data.test):
             assert (pixels(split).mean((1, 2)).argmax(1) == split.factors["class"] + first).all()
     assert len(set(IMAGENET100)) == 100
+
+
+def test_imagenet_is_decoded_once_and_cropped_from_all_its_pixels():
+    for part, seed in (("train", 0), ("val", 1)):
+        save_images(f"data/imagenet/{part}/n01", patterned(range(3), 500, seed)[:, :375], ".JPEG")
+    args = simclr_ipirm.parse_args("--dataset imagenet --image-size 224 --workers 0".split())
+    with mock.patch.object(JpegImageFile, "load_read", autospec=True, side_effect=JpegImageFile.load_read) as read:
+        photos = common.uncropped(common.load_data(args).train, args)
+    assert len({id(call.args[0]) for call in read.call_args_list}) == 6
+    assert photos.store.shape[1] ** 2 == pytest.approx(375 * 500, rel=0.01)
 
 
 def test_real_mnist(real):
