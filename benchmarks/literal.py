@@ -1,5 +1,6 @@
 """Slow versions that follow the formulas word for word. The tests check against them, and speed.py times them."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -30,6 +31,23 @@ def subset_risks(z1: Tensor, z2: Tensor, membership: Tensor, temperature: float)
             (slope,) = torch.autograd.grad(loss, theta, create_graph=True)
         losses.append(loss)
         penalties.append(slope**2)
+    return torch.stack(losses), torch.stack(penalties)
+
+
+def debiased_risks(
+    z1: Tensor, z2: Tensor, membership: Tensor, tau: float, tau_plus: float, beta: float
+) -> tuple[Tensor, Tensor]:
+    """DCL's and HCL's published formula, a subset at a time. θ scales the positive logit, and stays outside G."""
+    losses, penalties = [], []
+    for member in membership.T.bool():
+        positive, negatives, _ = positives_and_negatives(z1[member], z2[member], tau)
+        count, n = negatives.shape[1], negatives.exp()
+        reweighted = (n ** (1 + beta)).sum(1) / (n**beta).mean(1)
+        g = ((reweighted - tau_plus * count * positive.exp()) / (1 - tau_plus)).clamp_min(count * math.exp(-1 / tau))
+        theta = z1.new_ones((), requires_grad=True)
+        top = (theta * positive).exp()
+        losses.append(-(top / (top + g)).log().mean())
+        penalties.append(torch.autograd.grad(losses[-1], theta, create_graph=True)[0] ** 2)
     return torch.stack(losses), torch.stack(penalties)
 
 

@@ -7,7 +7,7 @@ import math
 import os
 import tokenize
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -18,9 +18,9 @@ import numpy as np
 from disentangled_io.base import FORMAT, UserError, listing
 from disentangled_io.files import cached_images, cached_json, content_key, reading
 from disentangled_io.images import MAX_IMAGE_SIZE, is_mask, is_white_drawing
-from disentangled_io.labels import Column, Labels, read_column
+from disentangled_io.labels import PERSON, Column, Labels, read_column
 from disentangled_io.reader import Reader
-from disentangled_io.splits import Data, Split
+from disentangled_io.splits import ALL_ROLES, CLASS_HEADINGS, Data, Split, names_splits
 
 DSPRITES_FACTORS = ("colour", "shape", "scale", "orientation", "x", "y")
 
@@ -36,6 +36,9 @@ def read_arrays(path: Path, reader: Reader, kind: type[Npz] | None = None) -> Da
         for name, column in {} if by_split else _array_factors(arrays, counts, taken=list(labels.factors)).items():
             labels.add(name, arrays.column(column, name, f"the factor `{name}` in {path}"))
         where = None if by_split else _array_split(arrays, counts)
+        for key, column in arrays.unused_columns(sum(counts.values())).items() if len(counts) == 1 else ():
+            if PERSON.fullmatch(key) or key.lower() == (reader.group or "").lower():
+                labels.add(key.lower(), arrays.column(column, key, f"`{arrays.find(key.lower())}` in {path}"))
         arrays.remark_on_unused()
 
     splits, start = {}, 0
@@ -92,7 +95,19 @@ class Npz:
             return array[:, 0]
         if array.dtype.kind != "U" and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():  # one-hot
             return array.argmax(1)
-        raise UserError(f"`{key}` in {self.path} has several columns, which is ambiguous. Name them `factors`.")
+        raise UserError(
+            f"`{key}` in {self.path} has several columns, which is ambiguous: we score one class for each image. "
+            "Keep one column, or name them `factors`."
+        )
+
+    def unused_columns(self, count: int) -> dict[str, np.ndarray]:
+        """The arrays not yet asked for that have a number or a string for each of `count` images."""
+        columns = {}
+        for key in [key for key in self.keys if key not in self.used]:
+            with suppress(UserError, KeyError), _open_member(self.file, key, self.path) as (_, header):
+                if header.shape in ((count,), (count, 1)):
+                    columns[key] = self.rows(key, count)[:, 0]
+        return columns
 
     def column(self, values: np.ndarray, name: str, where: str) -> Column:
         return read_column(values, name, where, self.reader)
@@ -117,7 +132,7 @@ def _array_classes(arrays: Npz, counts: Mapping[str, int], by_split: bool) -> La
     path = arrays.path
     keys = {part: arrays.find(*_keys("y", part)) for part in counts}
     if not by_split:
-        keys["train"] = arrays.find("labels", "y_train")
+        keys["train"] = arrays.find(*CLASS_HEADINGS, "y_train")
     if not keys["train"]:
         if stray := (by_split and arrays.find("labels", "factors")) or next(filter(None, keys.values()), None):
             raise UserError(f"{path} has `{stray}` but no `y_train`, which is ambiguous.")
@@ -128,9 +143,6 @@ def _array_classes(arrays: Npz, counts: Mapping[str, int], by_split: bool) -> La
     parts = _one_kind([arrays.labels(str(key), counts[part]) for part, key in keys.items()], path)
     codes, names = arrays.column(np.concatenate(parts), "class", f"the labels in {path}")
     assert names is not None
-    trained, held_out = set(codes[: counts["train"]]), set(codes[counts["train"] :]) - {-1}
-    if held_out and not held_out & trained:
-        raise UserError(f"in {path}, the held-out images share no label with the training images. Label them alike.")
 
     given = arrays.strings("class_names")
     if given and all(name.isdecimal() and int(name) < len(given) for name in names):
@@ -174,14 +186,16 @@ def _array_factors(arrays: Npz, counts: Mapping[str, int], taken: Sequence[str])
 
 def _array_split(arrays: Npz, counts: Mapping[str, int]) -> np.ndarray | None:
     """The name of each image's split, if the file says."""
-    key = arrays.find("split")
+    columns = arrays.unused_columns(counts["train"])
+    others = [key.lower() for key, column in columns.items() if names_splits(column.astype(str), key)]
+    key = arrays.find("split") or arrays.find(*others)
     if not key:
         return None
-    where = arrays.rows(key, counts["train"])[:, 0].astype(str)
+    where = np.char.lower(arrays.rows(key, counts["train"])[:, 0].astype(str))
     if len(counts) == 1 and set(where) == {"0", "1", "2"}:
         return np.array(["train", "val", "test"])[where.astype(int)]
-    if len(counts) == 1 and set(where) <= {"train", "val", "test"}:
-        return where
+    if len(counts) == 1 and set(where) <= set(ALL_ROLES):
+        return np.array([ALL_ROLES[word] for word in where])
     raise UserError(
         f"`{key}` in {arrays.path} is ambiguous. Use 'train', 'val' and 'test', or all of 0, 1 and 2, "
         "with one array of images."

@@ -124,9 +124,10 @@ def _survey(paths: Sequence[str]) -> dict[str, Any]:
             why_unreadable(error)  # decoding reports it
             continue
         if values is not None and np.isfinite(values).all():
-            lit = values[values > values.min()]  # a plain background says nothing of white
+            lit = values[(values > values.min()) & (values != 65535)]  # neither plain background nor saturated
             peaks[kind].append(float(values.max()))
-            levels[kind].append(float(np.quantile(lit if len(lit) > 100 else values, 0.99, method="lower")))
+            if len(lit):
+                levels[kind].append(float(np.quantile(lit, 0.999, method="lower")))
 
     short, long = sizes.T
     sample = short[:: max(1, len(paths) // 64)]
@@ -136,9 +137,7 @@ def _survey(paths: Sequence[str]) -> dict[str, Any]:
         "square": not (long > short).any(),
         "elongation": float(np.median(np.nan_to_num(long / short, nan=1))),
         "peaks": {kind: max(each) for kind, each in peaks.items()},
-        "levels": {
-            kind: float(np.quantile(each, 0.95, method="higher")) or max(peaks[kind]) for kind, each in levels.items()
-        },
+        "levels": {kind: float(np.quantile(levels[kind] or peaks[kind], 0.95, method="higher")) for kind in peaks},
     }
 
 

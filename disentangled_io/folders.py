@@ -19,7 +19,7 @@ from disentangled_io.files import reading, script_of
 from disentangled_io.images import IMAGE_SUFFIXES
 from disentangled_io.labels import Labels, likeness
 from disentangled_io.reader import Reader
-from disentangled_io.splits import ROLES, Data, is_known
+from disentangled_io.splits import ALL_ROLES, ROLES, Data, is_known
 from disentangled_io.tables import read_table, split_heading, table_labels, take_splits
 
 LITTER = {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
@@ -27,7 +27,6 @@ _OUR_OUTPUT = re.compile(  # what would pass for images in a folder that one of 
     r"(curves|neighbours|reconstructions|samples|traversals|tsne|maps|contexts|filters)\.png"
     r"|(partition|transfer|maps)_\d+\.png|tensorboard"
 )
-_OTHER_ROLES = dict(eval="val", evaluation="val", dev="val", holdout="test", heldout="test")
 Classes = dict[str, list[str]]  # image files by the name of their class folder; "" for those that are in none
 
 
@@ -112,14 +111,16 @@ def _with_siblings(folder: Path, top: Classes, roles: dict[str, str]) -> dict[st
         return roles
     classes = set(unwrap(_folder_of(folder, top[train]), ())[1]) - {""}
     for name in [name for name in top if name and name != train and name not in roles.values()]:
-        if classes & set(unwrap(_folder_of(folder, top[name]), classes)[1]):
-            role = _role(name) or _OTHER_ROLES.get(re.sub("[^a-z]", "", name.lower()))
-            if role in (None, "train", *roles):
-                raise UserError(
-                    f"in {folder}, {name} has the class folders of {train}, so it is no class. If it is a split, "
-                    "name it val or test. Otherwise move it away."
-                )
+        inside = unwrap(_folder_of(folder, top[name]), classes)[1]
+        has_its_classes = not set(map(likeness, classes)).isdisjoint(map(likeness, inside))
+        role = ALL_ROLES.get(re.sub("[^a-z]", "", name.lower())) or (_role(name) if has_its_classes else None)
+        if classes and role not in (None, "train", *roles):
             roles = {**roles, "train": train, str(role): name}
+        elif has_its_classes:
+            raise UserError(
+                f"in {folder}, {name} has the class folders of {train}, so it is no class. If it is a split, "
+                "name it val or test. Otherwise move it away."
+            )
     return roles
 
 

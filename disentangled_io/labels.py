@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -21,7 +21,9 @@ Column = tuple[np.ndarray, list[str] | None]  # a factor, and the names of its v
 
 # An exponent follows one digit or a fraction, as programs write it. So Yale B's +000E+20 is a name.
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+|(\d|\d+[.,]\d+)[eE][-+]?\d{1,3})")
-_UNKNOWN = re.compile(r"NA|na|NaN|nan|NAN|<NA>|NULL|null|(?i:#?n/a)|#NV|#[A-Z0-9/]+[!?]|Err:\d{3}")  # and errors
+_ERROR = r"#N/[ADB]|#NV|#\S+[!?]|Err:\d{3}"  # what spreadsheets write, in several languages
+_UNKNOWN = re.compile(rf"NA|na|NaN|nan|NAN|<NA>|NULL|null|(?i:#?n/a)|{_ERROR}")
+PERSON = re.compile(r"(id[\W_]*)?(patient|subject)s?[\W_]*(id|no|nr|number)?\W*", re.IGNORECASE)  # as a heading
 _EXACT = "or pass --exact-labels to read every label as it is written"
 
 
@@ -128,16 +130,24 @@ def _minus_1_is_unlabelled(classes: set[Decimal], where: str, reader: Reader) ->
 
 
 def _refuse_lists(cells: Sequence[str], where: str) -> None:
-    """A cell whose parts are all values of the column holds several labels. "tench, Tinca tinca" is one."""
+    """A cell whose parts are all values of the column holds several labels. "tench, Tinca tinca" is one.
+
+    Names seldom have `|` or `;` in them, so what stands between those in two cells is a value too.
+    """
     bare = {cell: re.sub(r"""[][(){}'"]""", "", cell).strip() for cell in cells}
-    values = set(bare.values())
+    listed = Counter(part for text in bare.values() for part in _parts(text, "[|;]"))
+    values = set(bare.values()) | {part for part, times in listed.items() if times > 1}
     for cell, text in bare.items():
-        for separator in (r"\s*[|,;/+&]\s*", r"\s+"):
-            if len(set(parts := re.split(separator, text))) > 1 and values.issuperset(parts):
+        for separator in ("[|,;/+&]", r"\s"):
+            if len(parts := _parts(text, separator)) > 1 and parts <= values:
                 raise UserError(
                     f"{where} is multi-label: {cell!r} lists several labels, and we score one class for each image. "
                     f"Give each label a column of 0 and 1 and choose one with --label, {_EXACT}."
                 )
+
+
+def _parts(text: str, separator: str) -> set[str]:
+    return {part.strip() for part in re.split(separator, text)} - {""}
 
 
 def _refuse_doubts(count: Mapping[str, int], where: str, is_class: bool) -> None:
@@ -167,5 +177,5 @@ def likeness(label: str) -> Decimal | str:
     """What two spellings of one label would share. Signs, and marks before a digit, carry meaning."""
     if NUMBER.fullmatch(label):
         return Decimal(label.replace(",", "."))
-    idle = r"(?<!\d)[\s_]|[\s_](?!\d)|(?<=[^\W\d])-(?=[^\W\d])|[^\w+-](?!\d)"
-    return re.sub(idle, "", unicodedata.normalize("NFKC", label).casefold())
+    idle = r"(?<!\d)[\s_]|[\s_](?!\d)|(?<=[^\W\d])-(?=[^\W\d])|[^\w+#-](?!\d)"
+    return re.sub(idle, "", unicodedata.normalize("NFKC", label).casefold()) or label

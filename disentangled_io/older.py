@@ -239,11 +239,18 @@ def _minus_1_was_unlabelled(classes: set[Any]) -> bool:
 
 
 class _NpzThen(Npz):
+    """It knew fewer keys, and passed over the others."""
+
+    def __init__(self, file: Any, path: Path, reader: Reader) -> None:
+        super().__init__(file, path, reader)
+        known = r"[xy]_(train|val|test)|images|imgs|labels|factors|attributes|latents_classes|\w+_names|split"
+        self.keys = [key for key in self.keys if re.fullmatch(known, key.lower())]
+
     def column(self, values: np.ndarray, name: str, where: str) -> Column:
         return _array_then(values, np.ones(len(values), bool), name == "class")
 
 
-class _NpzInFormat1(Npz):
+class _NpzInFormat1(_NpzThen):
     """Keys in lower case alone, held-out arrays only beside `x_train`, and −1 as a class."""
 
     def __init__(self, file: Any, path: Path, reader: Reader) -> None:

@@ -11,7 +11,7 @@ from disentangled_io.base import Args, Notes
 from disentangled_io.weights import EncoderSpec
 
 _FLAGS = (
-    "dataset data_dir label_table label exact_labels minus_one_unlabelled colour_bias test_colour_bias "
+    "dataset data_dir label_table label group exact_labels minus_one_unlabelled colour_bias test_colour_bias "
     "image_size eval_size whole_crops skip_bad_images cache_gb workers"
 ).split()
 
@@ -25,6 +25,7 @@ class Reader:
     data_dir: str = "data"
     label_table: str | None = None
     label: str | None = None
+    group: str | None = None
     exact_labels: bool = False
     minus_one_unlabelled: bool = False
     colour_bias: float | None = None

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from disentangled_io.base import Args, UserError, listing, say
+from disentangled_io.labels import PERSON
 from disentangled_io.reader import Reader
 from disentangled_io.splits import Data, Split, hold_out, is_known, join_splits
-
-_PERSON = re.compile(r"(id[\W_]*)?(patient|subject)([\W_]*id)?", re.IGNORECASE)
 
 
 def select(data: Data, args: Args, reader: Reader) -> None:
@@ -43,7 +41,7 @@ def _choose_group(data: Data, wanted: str | None, dataset: str) -> str | None:
     """The factor whose values must each stay in one split. It fills in the splits' `groups`."""
     if wanted is None:
         names = {name: name for name in data.train.factors} | data.aliases
-        people = [name for heading, name in names.items() if _PERSON.fullmatch(heading) and name != data.label]
+        people = [name for heading, name in names.items() if PERSON.fullmatch(heading) and name != data.label]
         if len(people) > 1:
             raise UserError(f"{dataset} has the columns {listing(people)}. Name the one to keep together with --group.")
         group = people[0] if people and people[0] in data.train.factors else None
@@ -121,8 +119,9 @@ def _first_with_classes(data: Data, names: Iterable[str]) -> str | None:
 
 
 def strata(data: Data) -> tuple[str | None, str | None]:
-    """The factors by which test and validation images are stratified. No flag moves them."""
-    return "class" if "class" in data.train.factors else None, _first_with_classes(data, data.train.factors)
+    """The factors by which test and validation images are stratified. No flag but --group moves them."""
+    names = [name for name in data.train.factors if name != data.group]
+    return "class" if "class" in names else None, _first_with_classes(data, names)
 
 
 def choose_held_out(
@@ -199,9 +198,10 @@ def report_data(name: str, data: Data) -> None:
     factors = {f: len(data.values[f]) if f in data.values else "continuous" for f in data.train.factors}
     if others := [f"{factor} ({values})" for factor, values in factors.items() if factor != data.label]:
         say(f"  other factors: {listing(others)}")
-    if high == 0 and data.train.files:
+    if high - low < 4 and data.train.files and not data.train.files.reader.published:
         raise UserError(
-            f"the images of {name} are read as blank. If they are 16-bit colour, save them as grey or 8-bit."
+            f"the images of {name} are read as blank: they run from {low} to {high}, of 255. Stretch their values, "
+            "and if they are 16-bit colour, save them as grey or 8-bit."
         )
     if high < 32:
         data.notes.add(

@@ -6,7 +6,7 @@ import hashlib
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,10 @@ from disentangled_io.base import Notes
 from disentangled_io.images import Files, FramedArray, ImageFiles, pixel_checksum
 
 MAX_HELD_OUT = 10_000
+CLASS_HEADINGS = ("class", "label", "labels")
 ROLES = dict(train="train", training="train", val="val", valid="val", validation="val", test="test", testing="test")
+# Alone, these further words would be no sign of a split. Beside "train" they are.
+ALL_ROLES = ROLES | dict(eval="val", evaluation="val", dev="val", validate="val", holdout="test", heldout="test")
 
 
 @dataclass
@@ -89,6 +92,13 @@ class Split:
             return [str(row) for row in self.rows]
         root = os.path.join(self.files.root, "")
         return [os.fsdecode(path).removeprefix(root).replace(os.sep, "/") for path in self.files.paths[self.rows]]
+
+
+def names_splits(cells: Iterable[str], heading: str) -> bool:
+    """Is this column a split? One that has other words beside train and test is one too, unless it is the class."""
+    roles = {ALL_ROLES.get(cell.lower()) for cell in set(cells) - {""}}
+    in_part = "train" in roles and bool(roles & {"val", "test"}) and heading.lower() not in CLASS_HEADINGS
+    return bool(roles) and (None not in roles or in_part)
 
 
 def is_known(values: np.ndarray) -> np.ndarray:

@@ -128,8 +128,10 @@ def resume(command, *flags):
         results = run(command, "--resume", *flags)
     data = opened.call_args.args[1]
     splits = {}
-    for part in ("train", "test"):
-        split = getattr(data, part)
+    for part, split in (("train", data.labelled if command.startswith("supervised") else data.train), ("test", data.test)):
+        if split is None:  # every held-out image was trained on
+            splits[part] = []
+            continue
         labels = [data.classes[label] if label >= 0 else None for label in split.factors[data.label]]
         splits[part] = [list(pair) for pair in zip(split.names(), labels, strict=True)]
     return results, splits

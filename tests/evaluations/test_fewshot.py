@@ -22,10 +22,11 @@ def episodes(*shape):
     return torch.randn(4, 6, *shape).double(), labels, torch.randn(4, 9, *shape).double(), batches, 0.05, 0.1
 
 
-def draw_episodes(labels, names, args):
-    """E×ways×(shots+queries) row numbers."""
+def draw_episodes(labels, names, args, copies=1):
+    """E×ways×(shots+queries) row numbers. Each run of `copies` rows is one unit."""
+    units = np.arange(len(labels)) // copies
     data = SimpleNamespace(classes=names, notes=common.Notes())
-    return torch.stack(list(transfer._episodes(transfer._class_pools(labels, data, args), args)))
+    return torch.stack(list(transfer._episodes(transfer._class_pools(labels, units, data, args), args)))
 
 
 def test_batched_episodes_equal_a_loop():
@@ -73,6 +74,12 @@ def test_episodes_are_disjoint_and_small_classes_are_named(capsys):
     args.ways = 4
     with pytest.raises(common.UserError, match="needs that many classes of 6 images, and there are 3: rare has 2"):
         draw_episodes(labels, names, args)
+
+
+def test_no_episode_has_two_images_of_one_unit():
+    args = transfer.parse_args("--checkpoint x --dataset x --ways 2 --shots 2 --queries 2 --episodes 50".split())
+    rows = draw_episodes(np.arange(30) // 15, ["a", "b"], args, copies=3).numpy()
+    assert all(len(set(episode.ravel() // 3)) == 8 for episode in rows) and len(np.unique(rows)) == 30
 
 
 def test_the_accuracy_and_its_interval_are_those_of_a_loop():

@@ -101,20 +101,6 @@ def test_a_low_temperature_is_exact_in_float32():
     assert_close([r.double() for r in ours], literal.subset_risks(z1, z2, membership, 0.01), rtol=1e-3, atol=1e-5)
 
 
-def debiased(z1, z2, membership, tau, tau_plus, beta):
-    """DCL's and HCL's published formula, a subset at a time."""
-    losses, penalties = [], []
-    for member in membership.T.bool():
-        s_positive, s_negative, _ = literal.positives_and_negatives(z1[member], z2[member], tau)
-        theta, count = torch.ones((), dtype=z1.dtype, requires_grad=True), s_negative.shape[1]
-        p, n = (theta * s_positive).exp(), s_negative.exp()
-        reweighted = (n ** (1 + beta)).sum(1) / (n**beta).mean(1)
-        g = ((reweighted - tau_plus * count * p) / (1 - tau_plus)).clamp_min(count * math.exp(-1 / tau))
-        losses.append(-(p / (p + g)).log().mean())
-        penalties.append(torch.autograd.grad(losses[-1], theta, create_graph=True)[0] ** 2)
-    return torch.stack(losses), torch.stack(penalties)
-
-
 @pytest.mark.parametrize(
     "tau, tau_plus, beta", [(0.5, 0.1, 0), (0.5, 0.1, 1), (0.5, 0.4, 0.5), (0.05, 0.1, 1), (0.5, 0, 2)]
 )
@@ -122,7 +108,16 @@ def test_dcl_and_hcl_match_their_formula(tau, tau_plus, beta):
     z1, z2, membership = problem(2, n=30)
     membership[:2] = 1
     ours = simclr.subset_risks(z1, z2, membership, tau, tau_plus=tau_plus, beta=beta)
-    assert_same_risks(ours, debiased(z1, z2, membership, tau, tau_plus, beta), (z1, z2))
+    assert_same_risks(ours, literal.debiased_risks(z1, z2, membership, tau, tau_plus, beta), (z1, z2))
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+def test_the_penalty_of_dcl_and_hcl_is_as_small_as_simclrs(beta):
+    z1, noise = torch.randn(2, 64, 32, dtype=torch.float64)
+    z2, everything = z1 + 0.3 * noise, torch.ones(64, 1, dtype=torch.float64)
+    _, plain = simclr.subset_risks(z1, z2, everything, 0.5)
+    _, penalty = simclr.subset_risks(z1, z2, everything, 0.5, tau_plus=0.1, beta=beta)
+    assert 0.5 * plain < penalty <= plain
 
 
 def test_hcl_reduces_to_dcl_and_dcl_to_simclr():
@@ -175,7 +170,7 @@ def test_presets_are_the_papers_and_flags_override(flags, expected):
 def test_the_penalty_has_its_own_temperature(tau, variant):
     z1, z2, membership = problem(2, n=30)
     membership[:2] = 1
-    formula = partial(debiased, z1, z2, membership, **dict(tau_plus=0, beta=0) | variant)
+    formula = partial(literal.debiased_risks, z1, z2, membership, **dict(tau_plus=0, beta=0) | variant)
     ours = simclr.subset_risks(z1, z2, membership, tau, penalty_temperature=0.5, **variant)
     assert_same_risks(ours, (formula(tau)[0], formula(0.5)[1]), (z1, z2))
 
