@@ -92,11 +92,11 @@ def write_inputs():
 
 
 def on(device, command, *more, out=None, pictures=False):
-    """Run a command, and return its folder."""
+    """Run a command, in fp32 unless it says otherwise, and return its folder."""
     out, before = out or Path(tempfile.mkdtemp(dir=".")), State.operations
     script, *argv = f"{command} {' '.join(more)} --device {device}".split()
     with nullcontext() if pictures else without_pictures():
-        importlib.import_module(script).main([*argv, "--out", str(out)])
+        importlib.import_module(script).main(["--precision", "fp32", *argv, "--out", str(out)])
     assert (State.operations - before > 10) == (device == DEVICE), "the work was not done on the device"
     return out
 
