@@ -95,7 +95,7 @@ def uncropped(split: Split, args: Args) -> Split:
 def _frames(survey: Mapping[str, Any], reader: Reader, size: int | None) -> list[_Frame]:
     """The store that is scored, and the one to crop from if that is wanted and differs. Neither enlarges all files."""
     scored = reader.eval_size or reader.image_size or reader.usual_side(survey["usual"])
-    framing = Framing(**reader.framing or {})._replace(squash_long=not reader.published)
+    framing = Framing(**reader.framing or {})._replace(published=reader.published)
     frames = [(scored if reader.framing else size or min(scored, survey["largest"]), framing)]
     if not reader.cropped:
         return frames
@@ -105,9 +105,9 @@ def _frames(survey: Mapping[str, Any], reader: Reader, size: int | None) -> list
     with_room = max(largest_view, min(2 * largest_view, 256))
     side = size or max(min(survey["usual"], with_room), min(asked, survey["largest"]))
     if survey["square"] or not reader.whole_crops:
-        whole = side, Framing(squash_long=framing.squash_long)
+        whole = side, Framing(published=reader.published)
     else:  # with as many pixels as a typical whole photo has at that side
-        whole = round(side * math.sqrt(min(survey["elongation"], 4))), Framing(squash=True)
+        whole = round(side * math.sqrt(min(survey["elongation"], 4))), Framing(squash=True, published=reader.published)
     return frames if whole == frames[0] else [*frames, whole]
 
 

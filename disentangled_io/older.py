@@ -294,7 +294,7 @@ def _digest_in_format_1(train: Split, reader: Reader) -> str:
         return ""
     size = max(reader.image_size or 64, reader.eval_size or 0)
     side = min(train.files.usual_side, max(size, min(2 * size, 256)) if reader.cropped else size)
-    store = ImageFiles([os.fsdecode(path) for path in train.files.paths], side, Framing(squash_long=False), {}, True)
+    store = ImageFiles([os.fsdecode(path) for path in train.files.paths], side, Framing(published=True), {}, True)
     with suppress(UserError):
         return digest_sample(replace(train, store=store))
     return ""

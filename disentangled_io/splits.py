@@ -96,8 +96,9 @@ class Split:
 
 def names_splits(cells: Iterable[str], heading: str) -> bool:
     """Is this column a split? One that has other words beside train and test is one too, unless it is the class."""
-    roles = {ALL_ROLES.get(cell.lower()) for cell in set(cells) - {""}}
-    in_part = "train" in roles and bool(roles & {"val", "test"}) and heading.lower() not in CLASS_HEADINGS
+    words = {cell.lower() for cell in cells if cell}
+    roles, trains = set(map(ALL_ROLES.get, words)), any(word.startswith("train") for word in words)  # trainval too
+    in_part = trains and bool(roles & {"val", "test"}) and heading.lower() not in CLASS_HEADINGS
     return bool(roles) and (None not in roles or in_part)
 
 
@@ -158,11 +159,11 @@ def digest_sample(split: Split) -> str:
 
 def units_of(splits: Sequence[Split]) -> np.ndarray:
     """A number for each image of these splits. Copies share one, as do the images of a group: they belong together."""
-    from scipy.sparse import coo_array, csgraph
-
     picture = np.unique(np.concatenate([split.checksums() for split in splits]), return_inverse=True)[1]
     if splits[0].groups is None:
         return picture
+    from scipy.sparse import coo_array, csgraph
+
     group = np.concatenate([np.asarray(split.groups) for split in splits])
     known, nodes = group >= 0, len(picture) + group.max(initial=0) + 1  # a graph of the pictures, and then the groups
     links = coo_array((known[known], (picture[known], len(picture) + group[known])), shape=(nodes, nodes))

@@ -61,6 +61,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
+def many_neighbours(monkeypatch):
+    """k = 200, which only features with wide clusters pass. The nearest few digits are right before any training."""
+    monkeypatch.setattr("common.neighbours_for", lambda *_: 200)
+
+
+@pytest.fixture
 def no_pictures():
     with without_pictures():
         yield

@@ -21,6 +21,7 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 import common
+from disentangled_io import older
 
 ROOT = Path(__file__).resolve().parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -182,6 +183,13 @@ def data_args(dataset, *flags):
 
 def load(dataset, *flags):
     return common.load_data(data_args(dataset, *flags))
+
+
+def as_then(folder, **flags):
+    """The data as they are read for resuming an older release's run of supervised.py."""
+    stored = common.read_run(folder, "supervised")
+    args = common.with_flags(stored.args, **flags)
+    return older.load_as_then(stored.saved, args, common.Reader.from_args(args, common.Notes()))
 
 
 def pixels(split):

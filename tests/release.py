@@ -128,7 +128,10 @@ def resume(command, *flags):
         results = run(command, "--resume", *flags)
     data = opened.call_args.args[1]
     splits = {}
-    for part, split in (("train", data.labelled if command.startswith("supervised") else data.train), ("test", data.test)):
+    for part, split in (
+        ("train", data.labelled if command.startswith("supervised") else data.train),
+        ("test", data.test),
+    ):
         if split is None:  # every held-out image was trained on
             splits[part] = []
             continue

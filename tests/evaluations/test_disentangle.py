@@ -139,7 +139,7 @@ def test_continuous_factors_are_binned_and_it_says_so(capsys):
     x, _, x_test, _ = problem(400, noise=1.0)
     np.savez("codes.npz", **dict(zip(KEYS, (x, x[:, :2], x_test, x_test[:, :2]), strict=True)))
     assert run("eval_disentangle --codes codes.npz --fast --out scores")["mig"] > 0.5
-    assert "factor_0 is continuous, and was cut into 20 equal bins" in capsys.readouterr().out
+    assert "factor_0 is continuous, and was cut into 20 bins of equal counts" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -162,12 +162,12 @@ def test_bad_codes_are_refused(key, change, message):
 
 def test_codes_keep_their_factors_when_rows_and_columns_are_chosen():
     row = np.arange(30)
-    factors = np.c_[row, 2 * row, 3 * row]
+    factors = np.c_[row, row % 2, row % 3]
     arrays = dict(zip(KEYS, (row[:20], factors[:20], row[20:], factors[20:]), strict=True))
     np.savez("codes.npz", **arrays, factor_names=["a", "b", "c"])
     args = metrics.parse_args("--codes codes.npz --factors c a --train-size 8".split())
-    (x, y, x_test, y_test), names = metrics.read_codes(Path("codes.npz"), args)
-    assert names == ["a", "c"] and (y == x * [1, 3]).all() and (y_test == x_test * [1, 3]).all()
+    (x, y, x_test, y_test), names, *_ = metrics.read_codes(Path("codes.npz"), args)
+    assert names == ["a", "c"] and (y == x % [30, 3]).all() and (y_test == x_test % [30, 3]).all()
     assert len(set(x.ravel()) & set(range(20))) == 8 and x_test.ravel().tolist() == list(range(20, 30))
     assert "no factor 'd'" in refused("eval_disentangle --codes codes.npz --factors d")
 

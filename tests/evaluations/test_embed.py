@@ -115,3 +115,12 @@ def test_ranks_write_what_one_process_does(photos):
         np.testing.assert_allclose(ranks["features"], single.pop("features"), atol=1e-5)
         for name, column in single.items():
             np.testing.assert_array_equal(ranks[name], column)
+
+
+def test_one_image_gets_the_features_that_it_has_in_a_folder():
+    save_images("photos", patterned(range(3), 24))
+    for dataset, out in (("photos", "all"), ("photos/001.png", "one")):
+        run("embed --checkpoint", save_encoder("e.pt"), "--dataset", dataset, "--out", out)
+    with np.load("all/embeddings.npz") as whole, np.load("one/embeddings.npz") as one:
+        assert one["files"].tolist() == ["001.png"]
+        np.testing.assert_allclose(one["features"], whole["features"][1:2], atol=1e-5)

@@ -46,7 +46,9 @@ def test_a_small_class_widens_the_interval_and_a_group_is_one_draw():
     scores = scored(np.zeros(100, int), truth)
     assert (scores["knn_top1"], scores["knn_mean_per_class"]) == pytest.approx((0.9, 0.5))
     assert scores["knn_mean_per_class_ci95"] == pytest.approx(agresti_coull(18, 36))  # 36 = 2² / (1/90 + 1/10)
-    assert scored(np.zeros(100, int), truth, np.arange(100) // 10)["knn_top1_ci95"] == pytest.approx(agresti_coull(9, 10))
+    assert scored(np.zeros(100, int), truth, np.arange(100) // 10)["knn_top1_ci95"] == pytest.approx(
+        agresti_coull(9, 10)
+    )
 
 
 def test_guessing_the_largest_class_scores_chance(capsys):
@@ -79,10 +81,10 @@ def test_k_follows_the_size_of_the_set():
 
 def test_a_small_class_is_not_outvoted():
     labels = np.repeat([0, 1], [630, 10])
-    images = 100 + noise(640, 4, 4) // 16
+    images = 100 + noise(640, 5, 5) // 16
     images[labels == 1, 0, 0] += 60
     np.savez("set.npz", images=images, labels=labels)
-    results = run(KNN, "--dataset set.npz --out scores --checkpoint", save_encoder("pixels.pt", "pixels", 4))
+    results = run(KNN, "--dataset set.npz --out scores --checkpoint", save_encoder("pixels.pt", "pixels", 5))
     assert (results["knn_k"], results["accuracy"]) == (2, 1)
 
 
@@ -104,22 +106,22 @@ def test_a_named_set_keeps_200_neighbours_top_1_and_all_its_test_images():
     [
         ("supervised --arch mlp", [""], (30, 30)),
         ("supervised --arch mlp", ["train", "val", "test"], (20, 30)),
-        ("simclr_ipirm --arch cnn --partition none --eval-size 12", [""], (30, 20)),
+        ("simclr_ipirm --arch convnet --partition none --image-size 16 --eval-size 24", [""], (60, 40)),
         ("vaes --arch mlp", [""], (12, 40)),
     ],
 )
 def test_a_trainer_and_the_evaluation_give_one_knn_score(command, parts, shape, monkeypatch):
     for seed, folder in enumerate(Path("set", part, name) for part in parts for name in "abc"):
         save_images(folder, noise(40 // len(parts), *shape, seed))
-    votes = []
-    accuracies = common.accuracies
+    script, flags = command.split(maxsplit=1)
+    votes, accuracies = [], common.accuracies
 
     def noting_votes(scores, labels, name, groups):
         votes.extend([scores.argmax(1).tolist()] if name == "knn" else [])
         return accuracies(scores, labels, name, groups)
 
     monkeypatch.setattr(common, "accuracies", noting_votes)
-    trained = run(command, "--dataset set --image-size 8 --epochs 1 --out run")
+    trained = run(script, "--dataset set --image-size 8 --epochs 1 --out run", flags)
     results = run(KNN, "--checkpoint run --dataset set --out scores")
     assert votes[-1] == votes[-2] and len(set(votes[-1])) > 1
     for key in ("knn_k", "knn_top1", "knn_mean_per_class", "knn_mean_per_class_ci95"):
@@ -142,8 +144,12 @@ def test_an_arch_other_than_the_runs_is_refused(tiny):
     net = "def {}():\n    return nn.Sequential(nn.Flatten(), nn.Linear(768, 4), nn.{}())\n"
     Path("nets.py").write_text("from torch import nn\n" + net.format("one", "ReLU") + net.format("other", "Tanh"))
     run("supervised --arch nets.py:one --epochs 1 --out run --dataset", tiny)
-    assert "another function than 'nets.py:one'" in refused(KNN, "--checkpoint run --arch nets.py:other --dataset", tiny)
-    assert "no checkpoint was" in refused(KNN, "--arch nets.py:one --dataset", tiny, "--checkpoint", save_encoder("e.pt"))
+    assert "another function than 'nets.py:one'" in refused(
+        KNN, "--checkpoint run --arch nets.py:other --dataset", tiny
+    )
+    assert "no checkpoint was" in refused(
+        KNN, "--arch nets.py:one --dataset", tiny, "--checkpoint", save_encoder("e.pt")
+    )
 
 
 # ---- Few-shot episodes -----------------------------------------------------------------------------------------------
@@ -152,8 +158,8 @@ def test_an_arch_other_than_the_runs_is_refused(tiny):
 @pytest.mark.parametrize("protocol", ["fewshot", "ifsl"])
 def test_a_few_shot_score_depends_on_neither_scale_nor_offset(protocol, monkeypatch):
     labels = np.arange(40) % 4
-    np.savez("set.npz", images=noise(40, 4, 4) // 2 + patterned(labels, 4) // 8, labels=labels)
-    command = EPISODES, "--dataset set.npz --checkpoint", save_encoder("e.pt", "pixels", 4), "--protocol", protocol
+    np.savez("set.npz", images=noise(40, 5, 5) // 2 + patterned(labels, 5) // 8, labels=labels)
+    command = EPISODES, "--dataset set.npz --checkpoint", save_encoder("e.pt", "pixels", 5), "--protocol", protocol
     plain, forward = run(*command, "--out plain")["accuracy"], common.Encoder.forward
     for scale, offset in ((1e-4, 0), (100, 0), (1, 50)):
         monkeypatch.setattr(common.Encoder, "forward", lambda *inputs, a=scale, b=offset: a * forward(*inputs) + b)

@@ -1,6 +1,7 @@
 """eval_transfer.py: its metrics, its many-shot protocols and its cache."""
 
 import itertools
+import shutil
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from torch.testing import assert_close
 import common
 import eval_transfer as transfer
 from disentangled_io.folders import find_images
+from disentangled_io.images import Framing
 
 
 def test_metrics_by_hand():
@@ -38,12 +40,13 @@ def test_the_pasted_knn_matches_its_formula():
             expected[i, labels[j]] += (cosine[j] / 0.5).exp()
     scores = pasted("eval_transfer").knn_probe(train, labels, test, 3, temperature=0.5)
     assert_close(F.normalize(scores, p=1), F.normalize(expected, p=1))
-    assert_close(transfer.knn_probe(train, labels, test, 3), common.knn_scores(train, labels, test, 3))
+    assert_close(transfer.knn_probe(train, labels, test, 3), common.knn_scores(train, labels, test, 3, k=200))
 
 
 def test_the_knn_temperature_decides_between_a_near_few_and_a_far_many(monkeypatch):
     labels = np.array([0] * 5 + [1] * 20)
-    np.savez("set.npz", x_train=patterned(labels), y_train=labels, x_test=patterned([0, 0]), y_test=[0, 0])
+    np.savez("set.npz", x_train=patterned(labels), y_train=labels, x_test=patterned([0, 0], seed=1), y_test=[0, 0])
+    monkeypatch.setattr(common, "neighbours_for", lambda *_: 25)
     monkeypatch.setattr(common.Encoder, "forward", lambda _, x: torch.eye(3)[x.mean((2, 3)).argmax(1)])
     start = "eval_transfer --protocol knn --dataset set.npz --checkpoint", save_encoder("encoder.pt", dim=3)
     # 5·exp(1/τ) votes against 20: they are equal at τ = 0.72.
@@ -164,10 +167,11 @@ def test_cross_validation_matches_scikit_learn_in_any_order():
     assert np.argmax(theirs) == 0
 
 
-@pytest.mark.parametrize("dataset, cross_validated", [("set", True), ("cdigits --limit 60", False)])
+@pytest.mark.parametrize("dataset, cross_validated", [("set", True), ("cifar10 --data-dir .", False)])
 def test_only_a_small_set_of_the_user_s_is_cross_validated_and_names_do_not_count(dataset, cross_validated, capsys):
     for seed, home in enumerate(("train/a", "train/b", "test/a", "test/b")):
         save_images(f"set/{home}", np.random.default_rng(seed).integers(0, 250, (15, 16, 16), np.uint8) + seed % 2 * 5)
+    shutil.copytree("set", "cifar10")
     start = "eval_transfer --checkpoint", save_encoder("e.pt"), "--dataset", dataset
     first = run(*start, "--out first")
     assert ("cross-validation" in capsys.readouterr().out) == cross_validated
@@ -201,7 +205,7 @@ def test_every_protocol_solves_an_easy_problem(flags, tiny):
     results = run(
         "eval_transfer --checkpoint", save_encoder("encoder.pt", dim=32), "--dataset", tiny, flags, "--out run"
     )
-    assert results["accuracy"] > 0.9 and ("ci95" in results) == ("episodes" in flags)
+    assert results["accuracy"] > 0.9 and results["ci95"] is not None
 
 
 def test_finetuning_searches_the_papers_grid_and_refits_the_best(tiny, monkeypatch):
@@ -240,7 +244,7 @@ def test_the_cache_is_used_and_never_stale(storage, monkeypatch):
         run("eval_transfer --protocol knn --dataset set --checkpoint", save_encoder("encoder.pt", seed=seed), storage)
         return len(calls)
 
-    assert (extracts(), extracts(), extracts(seed=1)) == (3, 0, 3)
+    assert (extracts(), extracts(), extracts(seed=1)) == (2, 0, 2)
     save_images("set/1", patterned([2]))
     assert extracts() == 1
 
@@ -250,7 +254,7 @@ def test_the_cache_follows_the_white_point_of_streamed_files():
     encoder = common.load_encoder(save_encoder("encoder.pt"))
     args = transfer.parse_args("--checkpoint x --dataset x --image-size 16 --workers 0".split())
     for white in (4095, 65535):
-        split = common.Split.of(common.ImageFiles(find_images("set"), 16, white={"I": white}))
+        split = common.Split.of(common.ImageFiles(find_images("set"), 16, Framing(), {"I": white}, always_white=False))
         assert_close(common.feature_cache(encoder, 1.0, args)(split), common.features(encoder, split, args))
 
 
@@ -260,12 +264,12 @@ def test_several_data_sets_give_one_table(tiny):
     )
     each = [result["accuracy"] for result in results["datasets"].values()]
     assert each[0] != each[1] and results["accuracy"] == pytest.approx(np.mean(each))
-    assert Path("run/table.txt").read_text().splitlines()[-1].split() == ["average", f"{np.mean(each):.4f}"]
+    assert Path("run/table.txt").read_text().splitlines()[-2].split() == ["average", f"{np.mean(each):.3f}"]
 
 
 def test_several_labels_per_image_are_each_a_problem_of_two_classes():
     train, test, labels = torch.randn(300, 5), torch.randn(9, 5), torch.rand(300, 3) < 0.4
-    votes = torch.stack([common.knn_scores(train, column.long(), test, 2) for column in labels.T], 1)
+    votes = torch.stack([common.knn_scores(train, column.long(), test, 2, k=200) for column in labels.T], 1)
     assert_close(transfer.knn_probe(train, labels, test, 3), votes[:, :, 1] / votes.sum(2))
     weights = common.fit_logistic(train, labels, 3, 1 / 300, criterion=transfer.class_loss)
     theirs = [LogisticRegression(tol=1e-8).fit(train, column).coef_[0] for column in labels.T]

@@ -80,24 +80,28 @@ def test_the_adam_probe_takes_the_usual_views_if_the_checkpoint_has_no_settings(
     ],
 )
 def test_random_crops_reach_the_whole_photo(flags, ends, monkeypatch):
-    photos = np.zeros((10, 16, 48, 3), np.uint8)
-    photos[:, :, :10, 0] = photos[:, :, -10:, 2] = 255  # a red and a blue end, outside the centre square
+    photos = np.zeros((20, 16, 32, 3), np.uint8)
+    photos[:, :, :5, 0] = photos[:, :, -5:, 2] = 255  # a red and a blue end, outside the centre square
+    photos[:, 0, 0, 0] -= np.arange(20, dtype=np.uint8)  # so that none is a copy
+    photos[:, 8, 16, 1] = 40  # and none is blank
     for label in range(2):
-        save_images(f"set/{label}", photos)
+        save_images(f"set/{label}", photos[label::2])
     seen, forward = [], common.Encoder.forward
     monkeypatch.setattr(common.Encoder, "forward", lambda self, x: seen.append(x) or forward(self, x))
     run("eval_transfer --dataset set --checkpoint", save_encoder("encoder.pt"), flags)
     *training, test = seen
     brightest = torch.cat(training).amax((0, 2, 3))
-    assert brightest.tolist() == pytest.approx([ends, 0, ends], abs=0.01)
-    assert test.max() == 0
+    assert brightest[::2].tolist() == pytest.approx([ends, ends], abs=0.01)
+    assert test[:, ::2].max() == 0
 
 
 def test_finetuning_joins_grey_training_images_with_colour_validation_images(monkeypatch):
     labels = np.arange(20) % 2
     grey = np.broadcast_to(np.uint8([60, 190])[labels, None, None], (20, 8, 8))
     colour = np.stack([grey[:6], grey[:6], grey[:6] + 1], 3)
-    np.savez("set.npz", x_train=grey, y_train=labels, x_val=colour, y_val=labels[:6], x_test=colour, y_test=labels[:6])
+    np.savez(
+        "set.npz", x_train=grey, y_train=labels, x_val=colour, y_val=labels[:6], x_test=colour + 1, y_test=labels[:6]
+    )
     flags = "--protocol finetune --steps 30 --lr 0.1 --weight-decay 0 --augment crop --dataset set.npz"
     monkeypatch.setattr(transfer, "_training_views", spy := mock.Mock(wraps=transfer._training_views))
     assert run("eval_transfer", flags, "--checkpoint", save_encoder("e.pt", size=8), "--out run")["accuracy"] == 1

@@ -78,7 +78,7 @@ def ours(folder, dataset, *flags):
 @pytest.mark.parametrize("kind", MODELS)
 def test_features_are_the_librarys_own(kind):
     folder = publish(kind)
-    photos = [noise(50, 77, 3), noise(91, 40, 3), noise(20, 27, 3), noise(32, 32, 3), noise(45, 60)]
+    photos = [noise(50, 77, 3), noise(79, 40, 3), noise(20, 27, 3), noise(32, 32, 3), noise(45, 60)]
     save_images("photos", photos)
     expected = theirs(folder, photos)
     assert expected.std(0).mean() > 0.05

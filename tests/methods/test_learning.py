@@ -22,7 +22,7 @@ def test_the_first_run(capsys):
 
 
 @pytest.mark.parametrize("command", ["moco_ipirm --epochs 20", "simsiam_ipirm --search-views 1 --epochs 12", "vaes"])
-def test_other_methods_beat_an_untrained_encoder_on_small_digits(command, no_pictures):
+def test_other_methods_beat_an_untrained_encoder_on_small_digits(command, no_pictures, many_neighbours):
     results = run(command, "--eval-every 0 --out run")
     assert results["knn_top1"] > results["untrained_knn_top1"] + 0.03
 

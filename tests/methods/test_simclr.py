@@ -1,6 +1,5 @@
 """The SimCLR, DCL, HCL and i-Mix losses."""
 
-import math
 from functools import partial
 
 import numpy as np

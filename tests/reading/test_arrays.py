@@ -35,7 +35,7 @@ BINARY = IMAGES[..., 0] > 60
 def test_layouts_and_ranges_give_the_same_pixels(stored, expected):
     np.savez_compressed("set.npz", imgs=stored)
     np.testing.assert_array_equal(pixels(load("set.npz").train), expected)
-    mapped = npz_images(Path("set.npz"), "imgs", common.Notes(), in_memory=0)
+    mapped = npz_images(Path("set.npz"), "imgs", common.Reader("set.npz", common.Notes()), in_memory=0)
     assert isinstance(mapped, np.memmap) and (mapped == expected).all()
 
 
@@ -50,7 +50,7 @@ def test_layouts_and_ranges_give_the_same_pixels(stored, expected):
     ],
 )
 def test_labels(labels, names):
-    np.savez("set.npz", x_train=IMAGES, y_train=labels, x_test=IMAGES[:1], y_test=labels[:1])
+    np.savez("set.npz", x_train=IMAGES, y_train=labels, x_test=IMAGES[:1] // 2, y_test=labels[:1])
     data = load("set.npz")
     assert data.classes == names
     assert data.train.factors["class"].tolist() == [1, 0] * 5 and data.test.factors["class"].tolist() == [1]

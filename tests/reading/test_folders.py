@@ -56,7 +56,7 @@ def test_transparency_is_white_and_exif_is_upright():
 
 
 def test_mixed_sizes_are_cut_to_their_centre_square():
-    save_images("set", [CLEAN, np.pad(CLEAN, ((0, 0), (20, 20), (0, 0))), np.kron(CLEAN, np.ones((2, 2, 1), np.uint8))])
+    save_images("set", [CLEAN, np.pad(CLEAN, ((0, 0), (16, 16), (0, 0))), np.kron(CLEAN, np.ones((2, 2, 1), np.uint8))])
     images = pixels(load("set").train).astype(int)
     assert images.shape == (3, 32, 32, 3) and np.abs(images - CLEAN).mean((1, 2, 3)).max() < 4
 
@@ -79,11 +79,13 @@ def test_litter_is_neither_image_nor_class():
 def test_test_classes_are_matched_by_name(train, test, capsys):
     for i, name in enumerate(("ant", "bee", "café")):
         save_images(f"set/{train}/{name}", patterned([i] * 3))
-    save_images(f"set/{test}/{unicodedata.normalize('NFD', 'Café')}", patterned([2] * 2))
+    save_images(f"set/{test}/{unicodedata.normalize('NFD', 'café')}", patterned([2] * 2, seed=1))
     save_images(f"set/{test}/wasp", patterned([0]))
     data = load("set")
     assert data.test.factors["class"].tolist() == [2, 2] and pixels(data.test)[..., 2].min() >= 150
-    assert "no class 'wasp'" in capsys.readouterr().out
+    assert "no class wasp" in capsys.readouterr().out
+    save_images(f"set/{test}/Bee", patterned([1], seed=2))
+    assert "'Bee' and the training class 'bee' may be one label or two" in refused("vaes --dataset set")
 
 
 def test_a_flat_folder_smaller_than_a_batch_trains_without_probes(capsys):

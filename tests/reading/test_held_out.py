@@ -2,15 +2,13 @@
 
 import csv
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import release
-from helpers import load, patterned, run, save_images
-
-import common
+from helpers import as_then, load, patterned, run, save_images
+from PIL import Image
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -32,7 +30,10 @@ def test_one_file_more_or_less_moves_at_most_one_other(most, monkeypatch):
     before = set(load("set").test.names())
     for step in range(16):
         name = f"ant/new {step}.png" if step < 10 else f"bee/{step - 10:03d}.png"
-        shutil.copy("set/ant/000.png", f"set/{name}") if step < 10 else os.remove(f"set/{name}")
+        if step < 10:
+            Image.fromarray(patterned([0], 8, seed=1 + step)[0]).save(f"set/{name}")
+        else:
+            os.remove(f"set/{name}")
         after = set(load("set").test.names())
         assert len((before ^ after) - {name}) <= 1 and 0 < len(after) <= most
         before = after
@@ -57,8 +58,7 @@ def test_a_run_of_format_1_keeps_its_reading_of_odd_folders_and_arrays():
     np.savez("set.npz", images=patterned(range(12)), labels=np.arange(12) % 3 - 1, x_test=patterned(range(4)))
 
     def as_format_1(dataset):
-        stored = common.read_run(release.STORED[1] / "supervised", "supervised").args
-        return common.load_data(common.Args(**vars(stored) | {"dataset": dataset}))
+        return as_then(release.STORED[1] / "supervised", dataset=dataset)
 
     assert as_format_1("set").classes == ["seg_test", "seg_train"]
     assert as_format_1("set.npz").classes == ["-1", "0", "1"] and len(as_format_1("set.npz").test) == 3

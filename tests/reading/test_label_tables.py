@@ -52,7 +52,7 @@ VARIANTS = {
     "capital file names": text(column(0, str.upper)),
     "no suffix": text(column(0, lambda cell: cell[:3])),
     "a Windows folder": text(column(0, lambda cell: f"C:\\study\\set\\{cell}")),
-    "one label in capitals": text().replace("dark", "DARK", 1),
+    "the files last": text([[*row[1:], row[0]] for row in ROWS], [*HEADER[1:], "file"]),
     "decomposed accents": text().replace("ü", "u\u0308", 1),
     "another order": text(ROWS[::-1]),
     "pandas' index": text([[str(7 * i), *row] for i, row in enumerate(ROWS)], ["", *HEADER]),
@@ -77,21 +77,25 @@ def test_a_table_as_people_save_it_gives_the_clean_result(variant):
     [
         (text().encode("cp1252"), "Save it as CSV UTF-8"),
         (text().encode("utf-16"), "Save it as CSV UTF-8"),
-        ("", "no row of labels.csv starts with the name of an image"),
+        ("", "no row of labels.csv has the name of an image"),
         (text(delimiter="|"), "commas, semicolons or tabs"),
         (text(ROWS[1:], ROWS[0]), "no header above line 1"),
         ("a,b,c,d\n" + text(), "lines 1 and 2 of labels.csv both look like its header"),
         (text(header=["file", "label", "age", "Age"]), "two columns one name"),
         (text(column(3, lambda cell: cell.replace(".", ","))), "line 2 of labels.csv has a cell under no heading"),
         (text(column(3, lambda cell: cell.replace(".", ",") + "00"), delimiter=";"), "decimals or thousands"),
-        (text().replace("22.2", "NA"), "holds numbers, but also 'NA'"),
+        (text().replace("22.2", "old"), "holds numbers, but also 'old'"),
+        (text().replace("dark", "DARK", 1), "'DARK' and 'dark' may be one label or two"),
+        (text().replace("dark", "dark.", 1), "'dark' and 'dark.' may be one label or two"),
+        (text().replace("dark", "ｄａｒｋ", 1), "'dark' and 'ｄａｒｋ' may be one label or two"),
+        (text().replace("Oslo", "?", 1), "'?' may be a value or may mean unknown"),
         (text([*ROWS, ["000", "light", "Oslo", "1"]]), "lines 2 and 14 of labels.csv disagree about 000.png"),
         (text().replace("Oslo", '"Oslo', 1), "Close its quotes"),
         (text([[row[0], row[3]] for row in ROWS], ["file", "age"]), "continuous"),
-        (text([[row[0][:3], row[0]] for row in ROWS], ["", "file"]), "holds file names"),
+        (text([[row[0], f"m{row[0]}"] for row in ROWS], ["file", "mask"]), "holds file names"),
         (text(column(3, lambda cell: cell + "00"), delimiter=";"), "decimals or thousands"),
         (text(column(1, lambda cell: "7.123E+17")), "has been rounded"),
-        (text([[*row, "dev"] for row in ROWS], [*HEADER, "split"]), "line 2 of labels.csv has the split 'dev'"),
+        (text([[*row, "fold 1"] for row in ROWS], [*HEADER, "split"]), "line 2 of labels.csv has the split 'fold 1'"),
     ],
 )
 def test_an_unclear_table_is_refused_by_its_cause(content, cause):
@@ -108,20 +112,12 @@ def test_what_is_left_over_is_counted_and_named(capsys):
     assert found["000.png"][:2] == [None, None] and np.isnan(found["000.png"][2])
 
 
-@pytest.mark.parametrize(
-    "typed, said", [("dark.", "dark, dark."), ("ｄａｒｋ", "dark, ｄａｒｋ"), ("NA", "'NA' counts")]
-)
-def test_a_value_that_may_be_a_slip_gets_a_notice(typed, said, capsys):
-    read(text().replace("dark", typed, 1))
-    assert said in capsys.readouterr().out
-
-
 def test_an_empty_cell_is_unknown_and_a_split_column_gives_the_split():
     splits = ["Train"] * 8 + ["valid", "test", "TEST", "test"]
     rows = [[row[0], split, *row[1:]] for row, split in zip(ROWS, splits, strict=True)]
     rows[0][2] = rows[1][3] = rows[2][4] = rows[11][2] = ""
     data, found = read(text(rows, ["file", "Split", *HEADER[1:]]))
-    assert (len(data.train), len(data.labelled), len(data.labelled.complete())) == (8, 7, 5)
+    assert (len(data.train), len(data.labelled), len(data.labelled.complete(["class", "site", "age"]))) == (8, 7, 5)
     assert data.val.names() == ["008.png"] and data.test.names() == ["009.png", "010.png"]
     assert found["000.png"] == [None, "Zürich", 20.5] and found["001.png"] == ["light", None, 22.2]
     assert run("simclr_ipirm --dataset set --labels labels.csv --label Site --arch mlp --epochs 3 --out run")[
@@ -130,8 +126,8 @@ def test_an_empty_cell_is_unknown_and_a_split_column_gives_the_split():
 
 
 def test_the_table_replaces_class_folders_and_keeps_split_folders():
-    for folder in ("train/x", "train/y", "val"):
-        save_images(f"tree/{folder}", patterned([0, 1], 4))
+    for seed, folder in enumerate(("train/x", "train/y", "val")):
+        save_images(f"tree/{folder}", patterned([0, 1], 4, seed))
     names = [f"{folder}/00{i}" for folder in ("x", "train/y", "val") for i in (0, 1)]
     Path("labels.csv").write_text(text([[name, "ab"[int(name[-1])]] for name in names], ["file", "label"]))
     data = load("tree", "--labels labels.csv")
@@ -171,13 +167,11 @@ ONE_HOT = ["1,0,0,0", "0,1,0,0", "0,0,1,0", "0,0,0,1"]
 @pytest.mark.parametrize(
     "header, cells, flags, labels, said",
     [
-        (",id,label", [f"{{row}},{{i}},{name}" for name in INSECTS], "", INSECTS, "'id' of t.csv names the files"),
-        (",label,id", [f"{{row}},{name},{{i}}" for name in INSECTS], "", INSECTS, "'id' of t.csv names the files"),
-        (",label", [f"{{i}},{kind}" for kind in range(4)], "", list("0123"), "are taken to name the files"),
+        (",id,label", [f"{{row}},{{i}},{name}" for name in INSECTS], "", INSECTS, ""),
+        (",label,id", [f"{{row}},{name},{{i}}" for name in INSECTS], "", INSECTS, ""),
+        (",label", [f"{{i}},{kind}" for kind in range(4)], "", list("0123"), ""),
         ("file,product", LONG, "", LONG, ""),
-        ("file,letter", ["A", "a", "B", "B"], "--label letter", None, "--exact-labels"),
         ("file,letter", list("AaBb"), "--exact-labels --label class", list("AaBb"), ""),
-        ("file,size", ["1", "1.0", "01", "2"], "", ["1", "1", "1", "2"], "count as one value"),
         ("file,size", ["1", "1.0", "01", "2"], "--exact-labels", ["1", "1.0", "01", "2"], ""),
         ("file,mood", ["-1", "0", "1", "2"], "", [None, "0", "1", "2"], "-1 means unlabelled"),
         ("file,mood", ["-1", "0", "1", "2"], "--exact-labels", ["-1", "0", "1", "2"], ""),
@@ -188,20 +182,20 @@ ONE_HOT = ["1,0,0,0", "0,1,0,0", "0,0,1,0", "0,0,0,1"]
         ("file,wasp", ["other", "wasp"] * 2, "", ["other", "wasp"] * 2, ""),
         ("file,label,note", [f'{name},"blurred,\nand dark"' for name in INSECTS], "", INSECTS, ""),
         ("file,garden,class", [f"north,{name}" for name in INSECTS], "", INSECTS, ""),
-        ("image,patient,label", [f"{i},x" for i in range(4)], "", list("0123"), "The class is the column 'patient'"),
+        ("image,patient,view", [f"{i},x" for i in range(4)], "", list("0123"), "The class is the column 'patient'"),
         ("file,angle", ["E+20", "E-20", "E+45", "E-45"], "", ["E+20", "E-20", "E+45", "E-45"], ""),
         (
             "file,label,split",
             ["ant,train", "bee,train", "bee,test", "moth,test"],
             "",
             ["ant", "bee", "bee", None],
-            "the training set has no class 'moth'",
+            "The training set has no class moth",
         ),
     ],
 )
 def test_labels_are_read_as_written_and_any_change_is_named(header, cells, flags, labels, said, capsys):
     found, data = four(header, cells, flags)
-    assert found == labels if labels else found[0] == found[1] != found[2]
+    assert found == labels
     notices = capsys.readouterr().out.partition("kinds: ")[0]
     assert said in notices if said else not notices
     assert "fly" not in data.train.factors

@@ -9,7 +9,7 @@ from helpers import load, patterned, save_images
 import common
 
 COUNT = 40
-IMAGES = patterned(range(COUNT), 4)
+IMAGES = patterned(range(COUNT), 5)
 
 
 def table(header, row, *flags):
@@ -124,6 +124,11 @@ def test_a_column_of_splits_is_the_split_under_any_heading(heading, held_out):
     from_table = table(f"file,{heading},kind", lambda i: f"@,{parts[i]},{i % 2}")
     for data in (from_table, arrays(labels=np.arange(COUNT) % 2, **{heading: parts})):
         assert data.test.rows.tolist() == list(range(25, COUNT)) and list(data.train.factors) == ["class"]
+
+
+def test_a_split_column_with_another_word_is_refused_and_never_trained_on():
+    with pytest.raises(common.UserError, match="has the split 'trainval'"):
+        table("file,label,set", lambda i: f"@,{i % 2},{'trainval' if i < 30 else 'test'}")
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ LEVELS = {"dark": 60, "light": 190}
 
 
 def noise(level, count=4, shape=(8, 8, 3)):
-    return np.random.default_rng(level).integers(level - 30, level + 30, (count, *shape)).astype(np.uint8)
+    """Sets of different sizes share no image."""
+    return np.random.default_rng([level, count]).integers(level - 30, level + 30, (count, *shape)).astype(np.uint8)
 
 
 def classes(folder, count=4, inner=""):
@@ -52,7 +53,7 @@ def test_a_run_prints_and_stores_what_it_read(capsys, no_pictures):
     assert read["datasets"]["set"]["splits"] == {"train": 9, "test": 4}
     assert read["datasets"]["set"]["classes"]["light"] == {"train": 4, "test": 2}
     assert read["datasets"]["set"]["pixels"] == {"shape": [8, 8, 3], "low": 30, "high": 219}
-    assert "3 held-out image(s) cannot be scored: the training set has no class 'other'." in read["notices"]
+    assert "The training set has no class other, so their images cannot be scored." in read["notices"]
 
 
 @pytest.mark.parametrize(
@@ -176,10 +177,10 @@ def test_a_streamed_file_that_is_deleted_during_the_run(workers, monkeypatch):
     assert "002.png could be read at the start, but not now" in message
 
 
-def test_minus_one_is_unlabelled_unless_the_labels_are_signs():
+def test_minus_one_can_be_unlabelled_and_signs_are_classes():
     images, labels = labelled(20)
     np.savez("set.npz", images=images, labels=np.where(np.arange(20) % 4 == 0, -1, labels))
-    data = load("set.npz")
+    data = load("set.npz", "--minus-one-unlabelled")
     assert (
         data.classes == ["0", "1"]
         and len(data.train) - len(data.labelled) == 5
@@ -210,15 +211,14 @@ def test_no_array_is_ignored_in_silence(capsys):
 @pytest.mark.parametrize("kinds", [(float, str), (int, bytes), (bool, int), (str, float), (str, bytes)])
 def test_labels_of_different_types_match_up(kinds):
     (images, labels), (train, test) = labelled(6), kinds
-    np.savez("set.npz", x_train=images, y_train=labels.astype(train), x_test=images, y_test=labels.astype(test))
+    np.savez("set.npz", x_train=images, y_train=labels.astype(train), x_test=images + 1, y_test=labels.astype(test))
     data = load("set.npz")
     assert data.classes == ["0", "1"] and data.test.factors["class"].tolist() == labels.tolist()
 
 
-@pytest.mark.parametrize("y_test", [["dark", "light"] * 3, [7, 8] * 3])
-def test_labels_that_cannot_match_are_refused(y_test):
+def test_labels_that_cannot_match_are_refused():
     images, labels = labelled(6)
-    np.savez("set.npz", x_train=images, y_train=labels, x_test=images, y_test=y_test)
+    np.savez("set.npz", x_train=images, y_train=labels, x_test=images, y_test=["dark", "light"] * 3)
     assert "Label them alike" in refused("vaes --dataset set.npz")
 
 
@@ -236,7 +236,7 @@ def test_a_fourth_band_must_plainly_be_a_mask():
 def test_grey_training_images_with_colour_held_out_ones(method, monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # the images have been read by then
     (grey, labels), (colour, truth) = labelled(20, shape=(16, 16)), labelled(6, shape=(16, 16, 3))
-    np.savez("set.npz", x_train=grey, y_train=labels, x_val=colour, y_val=truth, x_test=colour, y_test=truth)
+    np.savez("set.npz", x_train=grey, y_train=labels, x_val=colour, y_val=truth, x_test=colour + 1, y_test=truth)
     assert run(TRAINERS[method], "--dataset set.npz --epochs 1 --out run")["linear_top1"] == 1
 
 

@@ -50,7 +50,7 @@ def test_folders():
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / rng.choice([".DS_Store", "._0.png", "notes.txt", "Thumbs.db"])).write_text("litter")
                 for _ in range(rng.randint(2, 3)):
-                    number = 40 + len(truth)
+                    number = 40 + 4 * len(truth)
                     truth[number] = part, name
                     image = Image.new("L", (rng.randint(4, 9), rng.randint(4, 9)), number)
                     image.convert(rng.choice(["L", "RGB"])).save(

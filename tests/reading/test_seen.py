@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 import release
 import torch
-from helpers import checkpoint, load, refused, run, save_encoder, save_images
-
-import common
+from helpers import as_then, checkpoint, load, pixels, refused, run, save_encoder, save_images
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 SUPERVISED = "supervised --arch mlp --epochs 1"
@@ -117,20 +115,52 @@ def test_compared_checkpoints_and_baselines_share_one_test_set():
     assert {each["test_images"] for each in results["runs"]} == {len(load("set").test) - leaked}
 
 
-def test_duplicates_across_a_run_s_own_split_are_counted_and_stay():
+@pytest.mark.parametrize("suffix", [".png", ".bmp"])
+def test_copies_stay_on_one_side_in_any_file_format(suffix):
+    for seed, name in enumerate("ab"):
+        save_images(f"set/{name}/again", noise(30, seed)[::-1], suffix)
     data = load("set")
-    shutil.copy(Path("set", data.train.names()[0]), Path("set", data.test.names()[0]))
-    assert run(SUPERVISED, "--dataset set --out run")["test_images_trained_on"] == 1
-    results = run(KNN, "--checkpoint run --dataset set --out scores")
-    assert (results["test_images_trained_on"], results["test_images"]) == (1, 12)
+    train, test = ({image.tobytes() for image in pixels(split)} for split in (data.train, data.test))
+    assert (len(data.test), len(test), len(train)) == (24, 12, 48) and not train & test
 
 
-def test_a_named_data_set_keeps_its_split():
+def test_a_given_test_set_loses_its_copies_of_training_images():
+    shutil.move("set", "tree/train")
+    for seed, name in enumerate("ab"):
+        save_images(f"tree/test/{name}", [*noise(30, seed)[:2], *noise(3, 5 + seed)], ".bmp")
+    assert run(SUPERVISED, "--dataset tree --out run")["test_images_trained_on"] == 4
+    results = run(KNN, "--checkpoint run --dataset tree --out scores")
+    assert (results["test_images_trained_on"], results["test_images"]) == (4, 6)
+    assert listed("run", "test") == listed("scores", "test")
+
+
+@pytest.mark.parametrize("first", [SUPERVISED, UNSUPERVISED])
+def test_a_trainer_leaves_out_what_its_init_was_trained_on(first):
+    held_out = load("set").test
+    np.savez("some.npz", x_train=pixels(held_out)[:4], y_train=[0, 1, 0, 1])
+    run(first, "--dataset some.npz --out first")
+    for epochs in (1, 2):
+        results = run(SUPERVISED, "--dataset set --init first --out second --resume --epochs", epochs)
+        assert (results["test_images_trained_on"], len(listed("second", "test"))) == (2, 10)
+
+
+def test_a_patient_who_was_trained_on_is_left_out_with_all_their_images():
+    def table(test):
+        rows = [f"{name}/{i:03d},{name},{name}{i // 2},{test(i)}" for name in "ab" for i in range(30)]
+        Path("t.csv").write_text("\n".join(["file,class,patient,split", *rows]))
+
+    table(lambda i: "train" if i < 21 else "test")
+    run(SUPERVISED, "--dataset set --labels t.csv --group none --out run")
+    table(lambda i: "train" if i < 20 else "test")
+    assert run(KNN, "--checkpoint run --dataset set --labels t.csv --out scores")["test_images"] == 16
+
+
+def test_our_small_digits_lose_the_test_images_that_were_trained_on():
     test = load("cdigits").test
     np.savez("some.npz", images=test.images()[:50], labels=np.arange(50) % 2)
     run(SUPERVISED, "--dataset some.npz --out run")
     results = run(KNN, "--checkpoint run --dataset cdigits --out scores")
-    assert (results["test_images_trained_on"], results["test_images"]) == (40, len(test))
+    assert (results["test_images_trained_on"], results["test_images"]) == (40, len(test) - 40)
 
 
 def embedded(*flags):
@@ -161,6 +191,17 @@ def test_a_run_of_format_2_keeps_its_protection_and_its_reading_of_labels(capsys
     assert "photos has changed" in capsys.readouterr().out and results["test_images_trained_on"] == 1
     assert set(listed("scores", "test")) < set(listed(stored, "test"))
 
-    then = common.load_data(common.read_run(release.STORED[2] / "labels", "supervised").args)
+    then = as_then(release.STORED[2] / "labels")
     assert len(then.classes) == 2 and len(load("numbered", "--labels labels.csv").classes) == 3
-    assert json.loads((release.STORED[2] / "labels/config.json").read_text())["digest"] == then.digest_then
+    assert json.loads((release.STORED[2] / "labels/config.json").read_text())["digest"] == then.stored_digest
+
+
+@pytest.mark.parametrize("number, changed", [(1, False), (2, False), (2, True), (3, False), (3, True)])
+def test_a_run_of_any_format_is_not_tested_on_its_training_images(number, changed):
+    release.write_data()
+    stored = release.STORED[number] / "moco"
+    trained = [name for name, _ in json.loads((stored.parent / "splits.json").read_text())["moco"]["train"]]
+    for name in load("photos").test.names()[::2] if changed else ():  # so that others are held out today
+        Path("photos", name).unlink()
+    run(KNN, "--dataset photos --out scores --checkpoint", stored)
+    assert listed("scores", "test") and not set(listed("scores", "test")) & set(trained)

@@ -40,7 +40,7 @@ def test_it_changes_no_weight(method, tiny, no_pictures):
     assert [row.get("effective_rank") for row in log("watched")] == [None, results["effective_rank"]]
 
 
-def test_the_untrained_score_is_that_of_init_and_survives_a_resume(capsys):
+def test_the_untrained_score_is_that_of_init_and_survives_a_resume(capsys, many_neighbours):
     start = "--dataset cdigits --limit 300 --eval-every 0"
     with without_pictures():
         good = run("supervised --epochs 15 --batch-size 32 --out good", start)

@@ -68,10 +68,10 @@ def test_crops_cover_a_photo_as_torchvisions_do(height, width, storage):
 
 @pytest.mark.parametrize("script", ["simclr_ipirm", "moco_ipirm", "simsiam_ipirm", "supervised"])
 def test_training_sees_the_ends_of_a_long_photo(script, monkeypatch, no_pictures):
-    photo = np.zeros((16, 48, 3), np.uint8)
-    photo[:, :12] = photo[:, -12:] = 255  # its centre square is black
-    for name in "ab":
-        save_images(f"set/{name}", [photo] * 10)
+    photos = np.random.default_rng(0).integers(0, 9, (20, 16, 32, 3), np.uint8)
+    photos[:, :, :5] = photos[:, :, -5:] = 255  # their centre squares are nearly black
+    for label in range(2):
+        save_images(f"set/{label}", photos[label::2])
     brightest, augment = [], common.Augment.__call__
 
     def spy(*arguments):
@@ -81,7 +81,7 @@ def test_training_sees_the_ends_of_a_long_photo(script, monkeypatch, no_pictures
 
     monkeypatch.setattr(common.Augment, "__call__", spy)
     run(script, "--dataset set --arch mlp --epochs 2")
-    assert max(brightest) > 0.5 and load("set").test.images().max() == 0
+    assert max(brightest) > 0.5 and load("set").test.images().max() < 9
 
 
 def test_whole_photos_train_alike_from_the_cache_and_from_workers(no_pictures):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import release
 import torch
 from helpers import (
     TRAINERS,
@@ -92,7 +93,7 @@ def test_a_run_that_is_being_extended_has_no_results(tiny, monkeypatch):
 def test_one_changed_value_anywhere_in_the_arrays_stops_a_resume(key):
     labels = np.arange(300) % 3
     arrays = dict(
-        x_train=patterned(labels, 5), y_train=labels, x_test=patterned(labels[:9], 5), y_test=labels[:9].copy()
+        x_train=patterned(labels, 5), y_train=labels, x_test=patterned(labels[:9], 5, seed=1), y_test=labels[:9].copy()
     )
     np.savez("set.npz", **arrays)
     run(QUICK, "set.npz --epochs 1")
@@ -100,6 +101,25 @@ def test_one_changed_value_anywhere_in_the_arrays_stops_a_resume(key):
     arrays[key][1:].flat[0] ^= 1
     np.savez("set.npz", **arrays)
     assert "other images, labels or splits" in refused(QUICK, "set.npz --epochs 2 --resume")
+
+
+@pytest.mark.parametrize("dataset", ["set --labels t.csv", "set.npz"])
+def test_a_run_resumes_on_its_stored_labels_however_they_are_read_by_then(dataset, monkeypatch):
+    def write(labels):
+        Path("t.csv").write_text("file,label\n" + "".join(f"{i:03d},{label}\n" for i, label in enumerate(labels)))
+        np.savez("set.npz", images=patterned(range(20), 5), labels=labels)
+
+    save_images("set", patterned(range(20), 5))
+    write(["ant", "bee"] * 10)
+    command = f"supervised --arch pixels --dataset {dataset} --out run"
+    _, then = release.resume(command, "--epochs 1")
+    with monkeypatch.context() as later:
+        later.setattr("disentangled_io.labels._spell", lambda value, where: value[::-1])
+        later.setattr("disentangled_io.splits.MAX_HELD_OUT", 2)
+        assert load(*dataset.split()).classes == ["eeb", "tna"]
+        assert release.resume(command, "--epochs 2")[1] == then
+    write(["bee", "bee"] + ["ant", "bee"] * 9)
+    assert "other images, labels or splits" in refused(command, "--epochs 3 --resume")
 
 
 def test_a_folder_may_move_but_not_change():
