@@ -95,7 +95,7 @@ def uncropped(split: Split, args: Args) -> Split:
 def _frames(survey: Mapping[str, Any], reader: Reader, size: int | None) -> list[_Frame]:
     """The store that is scored, and the one to crop from if that is wanted and differs. Neither enlarges all files."""
     scored = reader.eval_size or reader.image_size or reader.usual_side(survey["usual"])
-    framing = Framing(**reader.framing or {})._replace(squash_long=not reader.published)
+    framing = Framing(**reader.framing or {})._replace(published=reader.published)
     frames = [(scored if reader.framing else size or min(scored, survey["largest"]), framing)]
     if not reader.cropped:
         return frames
@@ -108,9 +108,9 @@ def _frames(survey: Mapping[str, Any], reader: Reader, size: int | None) -> list
     side = max(min(survey["usual"], with_room), min(asked, survey["largest"]))
     side = size if size and reader.small_crops else side
     if survey["square"] or not reader.whole_crops:
-        whole = side, Framing(squash_long=framing.squash_long)
+        whole = side, Framing(published=reader.published)
     else:  # with as many pixels as a typical whole photo has at that side
-        whole = round(side * math.sqrt(min(survey["elongation"], 4))), Framing(squash=True)
+        whole = round(side * math.sqrt(min(survey["elongation"], 4))), Framing(squash=True, published=reader.published)
     return frames if whole == frames[0] else [*frames, whole]
 
 
@@ -127,9 +127,10 @@ def _survey(paths: Sequence[str]) -> dict[str, Any]:
             why_unreadable(error)  # decoding reports it
             continue
         if values is not None and np.isfinite(values).all():
-            lit = values[values > values.min()]  # a plain background says nothing of white
+            lit = values[(values > values.min()) & (values != 65535)]  # neither plain background nor saturated
             peaks[kind].append(float(values.max()))
-            levels[kind].append(float(np.quantile(lit if len(lit) > 100 else values, 0.99, method="lower")))
+            if len(lit):
+                levels[kind].append(float(np.quantile(lit, 0.999, method="lower")))
 
     short, long = sizes.T
     sample = short[:: max(1, len(paths) // 64)]
@@ -139,9 +140,7 @@ def _survey(paths: Sequence[str]) -> dict[str, Any]:
         "square": not (long > short).any(),
         "elongation": float(np.median(np.nan_to_num(long / short, nan=1))),
         "peaks": {kind: max(each) for kind, each in peaks.items()},
-        "levels": {
-            kind: float(np.quantile(each, 0.95, method="higher")) or max(peaks[kind]) for kind, each in levels.items()
-        },
+        "levels": {kind: float(np.quantile(levels[kind] or peaks[kind], 0.95, method="higher")) for kind in peaks},
     }
 
 

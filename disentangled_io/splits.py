@@ -6,7 +6,7 @@ import hashlib
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +20,10 @@ from disentangled_io.files import fingerprint
 from disentangled_io.images import Files, FramedArray, ImageFiles, pixel_checksum
 
 MAX_HELD_OUT = 10_000
+CLASS_HEADINGS = ("class", "label", "labels")
 ROLES = dict(train="train", training="train", val="val", valid="val", validation="val", test="test", testing="test")
+# Alone, these further words would be no sign of a split. Beside "train" they are.
+ALL_ROLES = ROLES | dict(eval="val", evaluation="val", dev="val", validate="val", holdout="test", heldout="test")
 
 
 @dataclass
@@ -92,6 +95,14 @@ class Split:
         return [os.fsdecode(path).removeprefix(root).replace(os.sep, "/") for path in self.files.paths[self.rows]]
 
 
+def names_splits(cells: Iterable[str], heading: str) -> bool:
+    """Is this column a split? One that has other words beside train and test is one too, unless it is the class."""
+    words = {cell.lower() for cell in cells if cell}
+    roles, trains = set(map(ALL_ROLES.get, words)), any(word.startswith("train") for word in words)  # trainval too
+    in_part = trains and bool(roles & {"val", "test"}) and heading.lower() not in CLASS_HEADINGS
+    return bool(roles) and (None not in roles or in_part)
+
+
 def is_known(values: np.ndarray) -> np.ndarray:
     return ~np.isnan(values) if values.dtype.kind == "f" else values >= 0
 
@@ -156,11 +167,11 @@ def digest_sample(split: Split) -> str:
 
 def units_of(splits: Sequence[Split]) -> np.ndarray:
     """A number for each image of these splits. Copies share one, as do the images of a group: they belong together."""
-    from scipy.sparse import coo_array, csgraph
-
     picture = np.unique(np.concatenate([split.checksums() for split in splits]), return_inverse=True)[1]
     if splits[0].groups is None:
         return picture
+    from scipy.sparse import coo_array, csgraph
+
     group = np.concatenate([np.asarray(split.groups) for split in splits])
     known, nodes = group >= 0, len(picture) + group.max(initial=0) + 1  # a graph of the pictures, and then the groups
     links = coo_array((known[known], (picture[known], len(picture) + group[known])), shape=(nodes, nodes))
