@@ -198,7 +198,8 @@ def report_data(name: str, data: Data) -> None:
     factors = {f: len(data.values[f]) if f in data.values else "continuous" for f in data.train.factors}
     if others := [f"{factor} ({values})" for factor, values in factors.items() if factor != data.label]:
         say(f"  other factors: {listing(others)}")
-    if high - low < 4 and data.train.files and not data.train.files.reader.published:
+    files = data.train.files  # one dim image may still be embedded
+    if files and high - low < 4 and not (high and (files.reader.published or files.reader.keep_unlabelled)):
         raise UserError(
             f"the images of {name} are read as blank: they run from {low} to {high}, of 255. Stretch their values, "
             "and if they are 16-bit colour, save them as grey or 8-bit."

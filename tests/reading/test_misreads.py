@@ -164,7 +164,7 @@ def test_large_images_keep_the_pixels_that_were_asked_for():
 def test_running_out_of_memory_is_not_held_against_a_file(monkeypatch):
     classes("set")
     with monkeypatch.context() as patch:
-        patch.setattr(Image.Image, "convert", lambda *_: bytearray(2**60))
+        patch.setattr(Image.Image, "resize", lambda *_: bytearray(2**60))
         assert "out of memory" in refused("vaes --dataset set --skip-bad-images")
     assert sum(map(len, load("set").splits.values())) == 8
 

@@ -152,7 +152,14 @@ def test_a_patient_who_was_trained_on_is_left_out_with_all_their_images():
     table(lambda i: "train" if i < 21 else "test")
     run(SUPERVISED, "--dataset set --labels t.csv --group none --out run")
     table(lambda i: "train" if i < 20 else "test")
-    assert run(KNN, "--checkpoint run --dataset set --labels t.csv --out scores")["test_images"] == 16
+    assert run(KNN, "--checkpoint run --dataset set --labels t.csv --group patient --out scores")["test_images"] == 16
+
+
+def test_an_evaluation_on_a_run_s_own_data_keeps_its_groups():
+    np.savez("set.npz", images=noise(60), labels=np.arange(60) // 30, slide=np.arange(60) // 3)
+    trained = run(SUPERVISED, "--dataset set.npz --group slide --out run")
+    results = run(KNN, "--checkpoint run --dataset ./set.npz --out scores")
+    assert (results["test_images"], results["accuracy"]) == (12, trained["knn_mean_per_class"])
 
 
 def test_our_small_digits_lose_the_test_images_that_were_trained_on():

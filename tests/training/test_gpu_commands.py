@@ -167,7 +167,10 @@ PLANTED = {  # a bug that a CPU forgives, and what the pretend GPU must say
     "a constant made on the CPU": (before("rotate_hue", lambda x, turns: (x * torch.ones(3, 1, 1), turns)), "same dev"),
     "labels left on the CPU": (before("knn_scores", lambda x, y, *rest: (x, y.cpu(), *rest)), "cannot index"),
     "a model that is never moved": (mock.patch("common.distribute", lambda model, *_: model), "same device"),
-    "NumPy on the device": (before("top_k", lambda x, *rest: (torch.tensor(np.asarray(x.detach())), *rest)), "numpy"),
+    "NumPy on the device": (
+        before("accuracies", lambda x, *rest: (torch.tensor(np.asarray(x.detach())), *rest)),
+        "numpy",
+    ),
     "a generator on the CPU": (before("grey", lambda x: [seeded_noise(x)]), "generator"),
     "float64 on the device": (before("grey", lambda x: [x.double().float()]), "no float64"),
     "a checkpoint saved from the device": (
