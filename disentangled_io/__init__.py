@@ -33,5 +33,5 @@ A file imports only from those above it, and none imports common.py.
   chunks         the pictures and scores of DisCont and MIX
   features       features in the cache
   comparisons    several runs in one table
-  metric_reports eval_disentangle.py's tables and pictures
+  metric_reports  eval_disentangle.py's tables and pictures
 """

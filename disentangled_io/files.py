@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import tarfile
+import threading
 import uuid
 import zipfile
 import zlib
@@ -137,8 +138,13 @@ def locked(path: Path, wait: bool) -> Iterator[bool]:
         except (BlockingIOError, Timeout):
             if not wait:
                 raise BlockingIOError(path) from None
-            print(f"Waiting for another process, which has locked {path}", flush=True)
-            held = lock(wait=True)
+            line = f"Waiting for another process, which has locked {path}"
+            timer = threading.Timer(1, print, [line], {"flush": True})  # ranks often wait a moment for each other
+            timer.start()
+            try:
+                held = lock(wait=True)
+            finally:
+                timer.cancel()
         yield held
 
 

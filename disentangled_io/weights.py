@@ -8,7 +8,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class EncoderSpec:
     config: dict[str, Any] | None = None  # a `vit`'s, as transformers has it; a `custom` one's "arch" flag
     framing: dict[str, Any] | None = None  # how a `vit` wants photos resized and cropped
     white: dict[str, float] | None = None  # the white point of the 16-bit ("I") and float ("F") files it was trained on
-    layers: str | None = None  # a hash of the layers that it was trained with
+    layers: str | None = field(default=None, compare=False)  # a hash of the layers that it was trained with
     changed: bool = False  # whether those are not the layers that `arch` names, so that the user must give them
 
 

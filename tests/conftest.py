@@ -1,6 +1,7 @@
 import os
 import socket
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,13 @@ from threadpoolctl import threadpool_limits
 def one_thread():
     torch.set_num_threads(1)
     with threadpool_limits(1):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_native_bf16():
+    """So that `--precision auto` is fp32 on every machine."""
+    with mock.patch.object(torch.cpu, "get_capabilities", dict, create=True):
         yield
 
 

@@ -81,7 +81,8 @@ def without_pictures():
     patches = ExitStack()
     partitions = ("disentangled_io.partitions.draw_sides", "disentangled_io.partitions._draw_subsets")
     runs = ("disentangled_io.runs.plot_curves", "disentangled_io.runs.draw_neighbours")
-    for name in (*partitions, *runs, "common.report_chunks", "vaes.draw"):
+    codes = ("common.draw_maps", "common.draw_dimensions")
+    for name in (*partitions, *runs, *codes, "common.report_chunks", "vaes.draw"):
         patches.enter_context(mock.patch(name, lambda *_, **__: {}))
     return patches
 

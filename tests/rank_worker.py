@@ -45,7 +45,7 @@ def first_steps(data, out):
     gradients = {}
 
     def keep(optimizer, *_):
-        if name not in gradients:
+        if name not in gradients and not isinstance(optimizer, torch.optim.LBFGS):  # that fits a probe
             weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
             gradients[name] = torch.cat([p.grad.flatten() for p in weights])
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from helpers import patterned, refused, run, save_encoder, save_images
 
+TABLES = "table.txt", "table.csv", "runs.csv"
+
 
 @pytest.fixture(autouse=True)
 def tree(isolated, monkeypatch):
@@ -20,8 +22,8 @@ def tree(isolated, monkeypatch):
 @pytest.mark.parametrize(
     "command, outputs",
     [
-        ("eval_disentangle --fast", {"table.txt", "table.csv", "maps.png"}),
-        ("eval_disentangle --fast --checkpoint f.pt", {"table.txt", "table.csv", "maps_01.png", "maps_02.png"}),
+        ("eval_disentangle --fast", {*TABLES, "maps.png", "dimensions.png"}),
+        ("eval_disentangle --fast --checkpoint f.pt", {*TABLES, "maps_01.png", "maps_02.png", "dimensions_01.png", "dimensions_02.png"}),
         ("eval_transfer --protocol knn", {"table.txt", "split.csv"}),
         ("nico_ood --epochs 1 --test-seen 1", {"split.json", "contexts.png"}),
         ("visualize_filters --layers 0 --examples 1 --clusters 1", {"filters.png"}),

@@ -123,7 +123,8 @@ def test_a_trainer_and_the_evaluation_give_one_knn_score(command, parts, shape, 
     monkeypatch.setattr(common, "accuracies", noting_votes)
     trained = run(script, "--dataset set --image-size 8 --epochs 1 --out run", flags)
     results = run(KNN, "--checkpoint run --dataset set --out scores")
-    assert votes[-1] == votes[-2] and len(set(votes[-1])) > 1
+    trainers, _pixels, evaluations = votes[-3:]
+    assert trainers == evaluations and len(set(trainers)) > 1
     for key in ("knn_k", "knn_top1", "knn_mean_per_class", "knn_mean_per_class_ci95"):
         assert results[key] == trained[key]
 

@@ -116,8 +116,8 @@ def test_no_weight_is_left_random():
 @pytest.mark.parametrize("command", ["eval_transfer --protocol knn", "eval_disentangle --fast"])
 def test_the_evaluations_use_the_models_preprocessing(command, tiny, monkeypatch):
     folder, seen = publish("dinov2"), []
-    forward = common.Encoder.forward
-    monkeypatch.setattr(common.Encoder, "forward", lambda self, x: seen.append(forward(self, x)) or seen[-1])
+    outputs = common.Encoder.outputs
+    monkeypatch.setattr(common.Encoder, "outputs", lambda self, x: seen.append(outputs(self, x)) or seen[-1])
     run(command, "--checkpoint hf:made/dinov2 --out out --dataset", tiny)
     with np.load(tiny) as data:
         expected = torch.from_numpy(theirs(folder, data["x_test"]))

@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import pasted, patterned, refused, run, save_images
+from helpers import pasted, patterned, refused, run, save_images, without_pictures
 from scipy.stats import spearmanr
 
 import common
@@ -47,10 +47,11 @@ def test_without_a_kl_the_variance_says_what_is_alive():
 
 
 @pytest.mark.parametrize("script, has_kl", [("vaes --lr 0.01", True), ("simclr_ipirm --partition none", False)])
-def test_a_folder_with_no_factors(script, has_kl, no_pictures):
+def test_a_folder_with_no_factors(script, has_kl):
     save_images("photos", patterned(range(30), 8))
     for seed in range(3):
-        run(script, f"--dataset photos --arch mlp --epochs 2 --batch-size 10 --seed {seed} --out run{seed}")
+        with without_pictures():
+            run(script, f"--dataset photos --arch mlp --epochs 2 --batch-size 10 --seed {seed} --out run{seed}")
     assert "three seeds" in refused("eval_disentangle --checkpoint run0 run1")
     runs = run("eval_disentangle --checkpoint run0 run1 run2 --out out")["runs"]
 

@@ -99,7 +99,7 @@ def test_a_truncated_file(tiny):
         ("dsprites/dsprites_grid46k.npz", 46_080, 64, 6),
         ("dsprites/dsprites_random20k.npz", 20_000, 64, 6),
         ("cars3d/cars3d_64_half.npz", 8784, 64, 3),
-        ("sprites/sprites_5k.npz", 5376, 60, 7),
+        ("sprites/sprites_5k.npz", 5376 - 99, 60, 7),  # less the held-out copies of training images
     ],
 )
 def test_real_files(name, count, side, factors, real):

@@ -31,6 +31,7 @@ class MetaRun(common.Run):
 
     def __init__(self, args, data, model, optimizer, supervised=False):
         self.args, self.data, self.model, self.first_epoch, self._sums, self._batch = args, data, model, 1, {}, 6
+        self.progress = 0.5
         self.scaler = torch.amp.GradScaler("cpu", enabled=False)
         self.state = {"sides": torch.zeros(37, 2, dtype=torch.bool), "step": 0, "anneal_steps": 5}
         self.state |= {"subsets": torch.arange(37)[:, None] // 4, "partitions": [{}]}
@@ -46,7 +47,7 @@ class MetaRun(common.Run):
 
 
 @pytest.mark.parametrize(
-    "command", [*TRAINERS.values(), "simclr_ipirm --arch resnet18 --blur 1 --loss dcl", "vaes --model anneal"]
+    "command", [*TRAINERS.values(), "simclr_ipirm --arch resnet18 --blur 1 --loss dcl", "vaes --model anneal", "moco_ipirm"]
 )
 def test_a_step_has_no_cpu_tensor_and_reads_no_value(command, tiny, monkeypatch):
     name, *argv = words(command, "--dataset", tiny)

@@ -51,6 +51,7 @@ FINETUNE = "--protocol finetune --steps 2 --lr 0.01 --weight-decay 0"
 
 COMMANDS = [  # besides TRAINERS
     f"simclr_ipirm {TINY} --arch convnet --blur 1 --loss dcl --partition random --partition-start 0 --bn-groups 2",
+    f"simclr_ipirm {TINY} --partition none",
     f"simclr_ipirm {TINY} --init cnn.pt --partition none --precision bf16 --eval-every 1",
     f"simclr_ipirm {PHOTOS} --arch mlp --partition-start 0 --partition random",
     f"simclr_ipirm {PHOTOS} --arch mlp --partition none {STREAMED}",

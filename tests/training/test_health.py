@@ -45,7 +45,7 @@ def test_the_untrained_score_is_that_of_init_and_survives_a_resume(capsys, many_
     with without_pictures():
         good = run("supervised --epochs 15 --batch-size 32 --out good", start)
         assert good["knn_top1"] > good["untrained_knn_top1"] and "worse" not in capsys.readouterr().out
-        spoil = "simclr_ipirm --partition none --lr 0.1 --init good --out run"
+        spoil = "simclr_ipirm --partition none --lr 0.1 --batch-size 6 --init good --out run"
         run(spoil, start, "--epochs 1")
         results = run(spoil, start, "--epochs 2 --resume")
     assert results["untrained_knn_top1"] == good["knn_top1"] > results["knn_top1"]

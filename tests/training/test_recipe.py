@@ -38,7 +38,7 @@ def test_neighbours_vote_at_the_given_temperature(tiny, monkeypatch, no_pictures
     monkeypatch.setattr(common, "knn_scores", lambda *problem, tau: seen.append(tau) or scores(*problem, tau=tau))
     for flags in ("", "--preset cifar10 --temperature 0.3"):
         run("simclr_ipirm --arch mlp --epochs 1 --dataset", tiny, flags)
-    assert seen == [0.1, 0.1, 0.3, 0.3]  # before training, and after
+    assert seen == [0.1] * 3 + [0.3] * 3  # before training, after it, and on raw pixels
 
 
 def ramps(height, width):

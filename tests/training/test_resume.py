@@ -39,7 +39,7 @@ def fail_while_saving(patch, epoch, error):
     sync, saves = os.fsync, itertools.count(1)
 
     def failing(descriptor):
-        if any(Path().glob("*/.checkpoint.pt.partial")) and next(saves) == epoch:
+        if any(Path().glob("*/.checkpoint.pt.*.partial")) and next(saves) == epoch:
             raise error
         sync(descriptor)
 
