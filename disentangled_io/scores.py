@@ -19,16 +19,17 @@ def top_k(scores: Tensor, labels: Tensor, name: str) -> dict[str, float]:
 def accuracies(scores: Tensor, labels: Tensor, name: str, groups: np.ndarray | None = None) -> dict[str, float]:
     """`top_k` and the mean per class. Beside each, NAME_ci95 is the half-width of its interval."""
     first, among_five = _hits(scores, labels)
-    _, classes, sizes = np.unique(labels.cpu().numpy(), return_inverse=True, return_counts=True)
-    alike, by_class = np.ones(len(first)), 1 / sizes[classes]
+    classes = np.unique(labels.cpu().numpy(), return_inverse=True)[1]
+    as_one = np.zeros_like(classes)
     found = {}
-    for metric, hits, weights in (
-        ("mean_per_class", first, by_class),
-        ("top1", first, alike),
-        ("top5", among_five, alike),
+    for metric, hits, part in (
+        ("mean_per_class", first, classes),
+        ("top1", first, as_one),
+        ("top5", among_five, as_one),
     ):
-        accuracy = found[f"{name}_{metric}"] = float(np.average(hits, weights=weights))
-        found[f"{name}_{metric}_ci95"] = _half_width(accuracy, weights, groups)
+        sizes = np.bincount(part)
+        accuracy = found[f"{name}_{metric}"] = float(np.mean(np.bincount(part, hits) / sizes))
+        found[f"{name}_{metric}_ci95"] = _half_width(accuracy, 1 / sizes[part], groups)
     return found
 
 
