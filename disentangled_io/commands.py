@@ -158,14 +158,14 @@ def choose_device(name: str, ranks: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_precision(wanted: str, device: str, trains_convolutions: bool) -> str:
+def choose_precision(wanted: str, device: str, bf16_on_cpu: bool) -> str:
     if wanted != "auto":
         return wanted
     if device.startswith("cuda"):
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     cpu: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch cannot say
     native = cpu.get("avx512_bf16") or cpu.get("amx_bf16")
-    return "bf16" if device == "cpu" and native and trains_convolutions else "fp32"
+    return "bf16" if device == "cpu" and native and bf16_on_cpu else "fp32"
 
 
 def why_no_gpu() -> str:

@@ -172,8 +172,7 @@ def test_codes_keep_their_factors_when_rows_and_columns_are_chosen():
     assert "no factor 'd'" in refused("eval_disentangle --codes codes.npz --factors d")
 
 
-def test_seeds_of_a_method_share_a_row(tiny, capsys, monkeypatch, no_pictures):
-    monkeypatch.setattr(common, "draw_maps", lambda *_: None)
+def test_seeds_of_a_method_share_a_row(tiny, capsys, no_pictures):
     for out, flags in dict(a="--seed 0", b="--seed 1", c="--beta 2").items():
         run("vaes --model beta --arch mlp --epochs 1 --dataset", tiny, flags, "--out", out)
     save_encoder("=other.pt")
@@ -204,7 +203,6 @@ def test_a_run_that_was_stopped_is_not_averaged_with_finished_ones(tiny, capsys,
     run(*train, "--seed 0 --out finished")
     with mock.patch.object(common.Run, "save_checkpoint", save_and_stop):
         assert "interrupted" in refused(*train, "--seed 1 --out stopped")
-    monkeypatch.setattr(common, "draw_maps", lambda *_: None)
     results = run("eval_disentangle --checkpoint finished stopped --fast --out early")
     counts = {name: row["runs"] for name, row in results["methods"].items()}
     assert counts == {"vaes model=beta": 1, "vaes model=beta (stopped after epoch 1 of 2)": 1} and "irs" not in results

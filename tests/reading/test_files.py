@@ -4,6 +4,7 @@ import errno
 import gc
 import hashlib
 import os
+import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -108,17 +109,18 @@ def test_a_folders_new_entry_replaces_its_old_one_unless_that_is_in_use():
     assert entries_after(7, "--image-size 8")[0] == 2
 
 
-def test_waiting_for_a_lock_prints_a_line(capsys):
+def test_waiting_for_a_lock_prints_a_line(monkeypatch):
+    said = queue.Queue()
+    monkeypatch.setattr("builtins.print", lambda line, **_: said.put(line))
+
     def enter():
         with cache_entry("entry"):
             return "entered"
 
     with ThreadPoolExecutor(1) as pool:
         with cache_entry("entry"):
-            waiting, said = pool.submit(enter), ""
-            while not (said or waiting.done()):
-                said = capsys.readouterr().out
-            assert said.startswith("Waiting for another process") and not waiting.done()
+            waiting = pool.submit(enter)
+            assert said.get(timeout=60).startswith("Waiting for another process") and not waiting.done()
         assert waiting.result() == "entered"
 
 

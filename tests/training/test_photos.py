@@ -150,6 +150,7 @@ def test_auto_is_bf16_only_where_it_is_fast(native_bf16, monkeypatch):
     flags = "--dataset photos", "--dataset cifar10", "--dataset cdigits", "--dataset photos --precision fp32"
     assert [settings("simclr_ipirm", each).precision for each in flags] == ["bf16", "bf16", "fp32", "fp32"]
     assert settings("eval_transfer", "--checkpoint x --dataset photos").precision == "fp32"
+    assert [settings(script, flags[0]).precision for script in ("discont", "mix")] == ["bf16", "fp32"]
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False})
     assert settings("simclr_ipirm", flags[0]).precision == "fp32"
 
