@@ -24,6 +24,7 @@ CLASS_HEADINGS = ("class", "label", "labels")
 ROLES = dict(train="train", training="train", val="val", valid="val", validation="val", test="test", testing="test")
 # Alone, these further words would be no sign of a split. Beside "train" they are.
 ALL_ROLES = ROLES | dict(eval="val", evaluation="val", dev="val", validate="val", holdout="test", heldout="test")
+ALL_ROLES |= dict(trn="train", tst="test")
 
 
 @dataclass

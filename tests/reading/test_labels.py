@@ -118,7 +118,7 @@ def test_a_class_that_may_stand_on_either_side_of_the_files_is_not_guessed():
     assert table("age,file,finding", lambda i: f"{i % 5},@,{i % 2}", "--label finding").classes == ["0", "1"]
 
 
-@pytest.mark.parametrize("heading, held_out", [("set", "test"), ("Usage", "Validation"), ("fold", "dev")])
+@pytest.mark.parametrize("heading, held_out", [("set", "test"), ("Usage", "Validation"), ("fold", "dev"), ("x", "tst")])
 def test_a_column_of_splits_is_the_split_under_any_heading(heading, held_out):
     parts = np.where(np.arange(COUNT) < 25, "Train", held_out)
     from_table = table(f"file,{heading},kind", lambda i: f"@,{parts[i]},{i % 2}")
