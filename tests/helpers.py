@@ -127,6 +127,7 @@ def _run_module(argv, env, output):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     multiprocessing.set_start_method(None, force=True)  # a data loader's workers start as they usually do
     torch.set_num_threads(1)
+    torch.cpu.get_capabilities = dict  # no native bf16, as in the tests' own process
     sys.argv = argv
     with threadpool_limits(1):
         runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
