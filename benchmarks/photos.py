@@ -1,6 +1,6 @@
 """The default recipe for your own photos, beside release d0feeb6's settings and beside lightly.
 
-  python -m benchmarks.photos --cifar10 cifar10/ cifar            the targets on CIFAR-10, as a folder of one's own
+  python -m benchmarks.photos --cifar10 cifar10/ cifar large      the targets on CIFAR-10, as a folder of one's own
   python -m benchmarks.photos --flowers flowers/ flowers scripts   a few hundred photos
   python -m benchmarks.photos --cifar10 cifar10/ lightly curve    accuracy against time; needs pip install ".[peer]"
 
@@ -119,6 +119,12 @@ def cifar(args: argparse.Namespace) -> None:
     report("sooner at d0feeb6's ten-epoch accuracy", _mean(old, "seconds"), _mean(enough, "seconds"), least=6)
 
 
+def large(args: argparse.Namespace) -> None:
+    results = run({"quicknet_large": "simclr_ipirm --arch quicknet_large --epochs 12"}, args.cifar10, args.out, [0])
+    show("CIFAR-10, test images", results, SCORES | {"seconds": "seconds"})
+    _target("linear accuracy", _mean(results["quicknet_large"]), 0.75)
+
+
 def flowers(args: argparse.Namespace) -> None:
     results = run({"d0feeb6": f"simclr_ipirm {OLD}", "ours": "simclr_ipirm"}, args.flowers, args.out)
     show("Flowers with no flags, test images", results, SCORES | {"seconds": "seconds"})
@@ -164,7 +170,7 @@ def curve(args: argparse.Namespace) -> None:
         axes.legend(frameon=False, loc="lower left")
 
 
-STUDIES = {study.__name__: study for study in (cifar, flowers, scripts, lightly, curve)}
+STUDIES = {study.__name__: study for study in (cifar, large, flowers, scripts, lightly, curve)}
 
 
 def main(argv: common.Argv = None) -> None:
