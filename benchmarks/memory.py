@@ -139,10 +139,15 @@ def allocator(scratch: Path) -> None:
     for arch, images, batch, epochs in (("quicknet", 1100, 256, 20), ("resnet18", 200, 64, 6)):
         pixels = np.random.default_rng(0).integers(256, size=(images, 32, 32, 3), dtype=np.uint8)
         np.savez(path := scratch / f"{arch}.npz", images=pixels)
-        flags = f"--dataset {path} --arch {arch} --batch-size {batch} --epochs {epochs} --partition-every 2 --device cpu"
+        flags = (
+            f"--dataset {path} --arch {arch} --batch-size {batch} --epochs {epochs} --partition-every 2 --device cpu"
+        )
         usual, kept = (in_fresh_process(peaks, flags, keep, scratch / f"{arch}{keep}") for keep in (False, True))
         ratio = kept[-1] / usual[-1]
-        print(f"{arch}: {kept[-1]:.0f} MB / {usual[-1]:.0f} MB = {ratio:.2f}× (target 1.33×); by epoch:", *map(round, kept))
+        print(
+            f"{arch}: {kept[-1]:.0f} MB / {usual[-1]:.0f} MB = {ratio:.2f}× (target 1.33×); by epoch:",
+            *map(round, kept),
+        )
 
 
 # ---- Evaluations -----------------------------------------------------------------------------------------------------

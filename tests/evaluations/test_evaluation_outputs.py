@@ -23,7 +23,10 @@ def tree(isolated, monkeypatch):
     "command, outputs",
     [
         ("eval_disentangle --fast", {*TABLES, "maps.png", "dimensions.png"}),
-        ("eval_disentangle --fast --checkpoint f.pt", {*TABLES, "maps_01.png", "maps_02.png", "dimensions_01.png", "dimensions_02.png"}),
+        (
+            "eval_disentangle --fast --checkpoint f.pt",
+            {*TABLES, "maps_01.png", "maps_02.png", "dimensions_01.png", "dimensions_02.png"},
+        ),
         ("eval_transfer --protocol knn", {"table.txt", "split.csv"}),
         ("nico_ood --epochs 1 --test-seen 1", {"split.json", "contexts.png"}),
         ("visualize_filters --layers 0 --examples 1 --clusters 1", {"filters.png"}),

@@ -47,7 +47,8 @@ class MetaRun(common.Run):
 
 
 @pytest.mark.parametrize(
-    "command", [*TRAINERS.values(), "simclr_ipirm --arch resnet18 --blur 1 --loss dcl", "vaes --model anneal", "moco_ipirm"]
+    "command",
+    [*TRAINERS.values(), "simclr_ipirm --arch resnet18 --blur 1 --loss dcl", "vaes --model anneal", "moco_ipirm"],
 )
 def test_a_step_has_no_cpu_tensor_and_reads_no_value(command, tiny, monkeypatch):
     name, *argv = words(command, "--dataset", tiny)
