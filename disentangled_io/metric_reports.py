@@ -65,7 +65,8 @@ def _text_table(methods: dict[str, Row]) -> str:
 
 
 def _best_seeds(runs: list[Row]) -> list[str]:
-    best = [max(own, key=lambda run: run["udr"]) for own in by_method(runs).values() if own[0]["udr"] is not None]
+    ranked = [run for run in runs if run["udr"] is not None]
+    best = [max(own, key=lambda run: run["udr"]) for own in by_method(ranked).values()]
     return [f"By UDR, the best run of {run['method']} is {run['source']}, with {run['udr']:.3f}." for run in best]
 
 
