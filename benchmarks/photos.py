@@ -32,14 +32,18 @@ from disentangled_io.commands import keep_freed_memory
 
 OLD = "--arch convnet --precision fp32"  # the settings of d0feeb6, which also did not keep freed memory
 SCORES = {"kNN": "knn_mean_per_class", "linear": "linear_mean_per_class"}
+TIMED = SCORES | {"seconds": "seconds"}
 SEEDS = range(3)
 
 
 def _train(command: str, dataset: str, out: Path) -> Result:
-    """The results of "SCRIPT FLAGS", with the CPU time of its training under "seconds"."""
+    """The results of "SCRIPT FLAGS", with the CPU time of its training under "seconds".
+
+    SCRIPT may also be "lightly" or "untrained", which take the flags of simclr_ipirm.py.
+    """
     torch.set_num_threads(1)
     name, *flags = command.split()
-    script: Any = importlib.import_module("simclr_ipirm" if name == "lightly" else name)
+    script: Any = importlib.import_module("simclr_ipirm" if name in ("lightly", "untrained") else name)
     args = script.parse_args([*flags, "--dataset", dataset, "--eval-every", "0", "--out", str(out)])
     data = common.load_data(args)
     if name == "lightly":
@@ -48,6 +52,10 @@ def _train(command: str, dataset: str, out: Path) -> Result:
         return common.probe(encoder, everything, args) | {"seconds": sum(seconds)}
     if OLD not in command:
         keep_freed_memory()
+    if name == "untrained":
+        common.seed(args.seed)
+        untrained = common._untrained(common.Encoder.from_args(args), data, args)
+        return common.probe(untrained.encoder, data, args) | {"seconds": 0.0}
 
     times = []
     enter, save = common.Run.__enter__, common.Run.save_checkpoint
@@ -59,9 +67,12 @@ def _train(command: str, dataset: str, out: Path) -> Result:
 
         return call
 
-    with mock.patch.multiple(common.Run, __enter__=timed(enter), save_checkpoint=timed(save)):
+    with (
+        mock.patch.multiple(common.Run, __enter__=timed(enter), save_checkpoint=timed(save)),
+        mock.patch.object(common.Run, "_measure_untrained", return_value={}),  # it is the same for most arms
+    ):
         results = script.train(args, data).results
-    return results | {"seconds": times[-1] - times[0]}
+    return results | {"seconds": times[-1] - times[0], "out": str(out)}
 
 
 def _train_quietly(command: str, dataset: str, out: Path) -> None:
@@ -86,7 +97,7 @@ def run(arms: Mapping[str, str], dataset: str, out: str, seeds: Sequence[int] = 
     return {arm: [json.loads(Path(f"{place(c)}.json").read_text()) for c in own] for arm, own in commands.items()}
 
 
-def _mean(runs: Sequence[Result], key: str = SCORES["linear"]) -> float:
+def mean(runs: Sequence[Result], key: str = SCORES["linear"]) -> float:
     return float(np.mean([each[key] for each in runs]))
 
 
@@ -94,9 +105,8 @@ def _target(what: str, value: float, least: float) -> None:
     print(f"{what}: {value:.3f}  (at least {least}, {'met' if value >= least else 'MISSED'})")
 
 
-def _show_baselines(runs: Sequence[Result]) -> None:
-    for name in ("untrained", "pixels"):
-        print(f"{name}: " + ", ".join(f"{probe} {_mean(runs, f'{name}_{key}'):.3f}" for probe, key in SCORES.items()))
+def _show_pixels(runs: Sequence[Result]) -> None:
+    print("raw pixels: " + ", ".join(f"{probe} {mean(runs, f'pixels_{key}'):.3f}" for probe, key in SCORES.items()))
 
 
 OURS = {epochs: f"simclr_ipirm --epochs {epochs}" for epochs in (1, 2, 10)}
@@ -105,32 +115,33 @@ THEN = {epochs: f"simclr_ipirm {OLD} --epochs {epochs}" for epochs in (2, 10)}
 
 def cifar(args: argparse.Namespace) -> None:
     arms = {"d0feeb6, 10 epochs": THEN[10], **{f"ours, {epochs} epoch(s)": OURS[epochs] for epochs in OURS}}
-    results = run(arms, args.cifar10, args.out)
+    results = run({"untrained": "untrained"} | arms, args.cifar10, args.out)
     singles = {"ours in fp32, 2 epochs": f"{OURS[2]} --precision fp32", "d0feeb6, 2 epochs": THEN[2]}
     results |= run(singles, args.cifar10, args.out, seeds=[0])
-    show("CIFAR-10, test images", results, SCORES | {"seconds": "seconds"})
-    old, one, two, ten, fp32, old_two = results.values()
-    _show_baselines(two)
+    show("CIFAR-10, test images", results, TIMED)
+    _, old, one, two, ten, fp32, old_two = results.values()
+    _show_pixels(two)
 
-    _target("linear accuracy after 2 epochs", _mean(two), 0.64)
-    _target("linear accuracy after 10 epochs", _mean(ten), 0.68)
-    report("an fp32 epoch against d0feeb6's", _mean(fp32, "seconds"), _mean(old_two, "seconds"), most=1)
-    enough = next(runs for runs in (one, two, ten) if _mean(runs) >= _mean(old))
-    report("sooner at d0feeb6's ten-epoch accuracy", _mean(old, "seconds"), _mean(enough, "seconds"), least=6)
+    _target("linear accuracy after 2 epochs", mean(two), 0.64)
+    _target("linear accuracy after 10 epochs", mean(ten), 0.68)
+    report("an fp32 epoch against d0feeb6's", mean(fp32, "seconds"), mean(old_two, "seconds"), most=1)
+    enough = next(runs for runs in (one, two, ten) if mean(runs) >= mean(old))
+    report("sooner at d0feeb6's ten-epoch accuracy", mean(old, "seconds"), mean(enough, "seconds"), least=6)
 
 
 def large(args: argparse.Namespace) -> None:
     results = run({"quicknet_large": "simclr_ipirm --arch quicknet_large --epochs 12"}, args.cifar10, args.out, [0])
-    show("CIFAR-10, test images", results, SCORES | {"seconds": "seconds"})
-    _target("linear accuracy", _mean(results["quicknet_large"]), 0.75)
+    show("CIFAR-10, test images", results, TIMED)
+    _target("linear accuracy", mean(results["quicknet_large"]), 0.75)
 
 
 def flowers(args: argparse.Namespace) -> None:
-    results = run({"d0feeb6": f"simclr_ipirm {OLD}", "ours": "simclr_ipirm"}, args.flowers, args.out)
-    show("Flowers with no flags, test images", results, SCORES | {"seconds": "seconds"})
-    _show_baselines(results["ours"])
+    arms = {"d0feeb6": f"simclr_ipirm {OLD}", "untrained": "untrained", "ours": "simclr_ipirm"}
+    results = run(arms, args.flowers, args.out)
+    show("Flowers with no flags, test images", results, TIMED)
+    _show_pixels(results["ours"])
     for probe, key in SCORES.items():
-        _target(f"{probe} above d0feeb6's", _mean(results["ours"], key) - _mean(results["d0feeb6"], key), 0.08)
+        _target(f"{probe} above d0feeb6's", mean(results["ours"], key) - mean(results["d0feeb6"], key), 0.08)
 
 
 def scripts(args: argparse.Namespace) -> None:
@@ -150,7 +161,7 @@ LIGHTLY = {
 
 def lightly(args: argparse.Namespace) -> None:
     arms = {f"{name}: {command}": command for name, commands in LIGHTLY.items() for command in commands}
-    show("CIFAR-10, test images", run(arms, args.cifar10, args.out, seeds=[0]), SCORES | {"seconds": "seconds"})
+    show("CIFAR-10, test images", run(arms, args.cifar10, args.out, seeds=[0]), TIMED)
 
 
 def curve(args: argparse.Namespace) -> None:
@@ -161,10 +172,8 @@ def curve(args: argparse.Namespace) -> None:
         for name, commands in lines.items():
             runs = [own[0] for own in run({c: c for c in commands}, args.cifar10, args.out, seeds=[0]).values()]
             axes.plot([each["seconds"] for each in runs], [each[SCORES["linear"]] for each in runs], "o-", label=name)
-            if name == "ours":
-                axes.axhline(
-                    runs[1]["untrained_linear_mean_per_class"], color="grey", ls=":", label="our network, untrained"
-                )
+        untrained = run({"": "untrained"}, args.cifar10, args.out, seeds=[0])[""]
+        axes.axhline(mean(untrained), color="grey", ls=":", label="our network, untrained")
         axes.set(xscale="log", xlabel="seconds of training on one core", ylabel="linear accuracy on CIFAR-10")
         axes.set_xticks([30, 100, 300, 1000], ["30", "100", "300", "1,000"])
         axes.legend(frameon=False, loc="lower left")
