@@ -11,8 +11,8 @@ import math
 
 import common
 from benchmarks import lab as labs
-from benchmarks.lab import show
-from benchmarks.photos import SCORES, TIMED, mean, run
+from benchmarks.lab import PROBES, show
+from benchmarks.photos import TIMED, mean, run
 
 EPOCHS = 10
 PLAIN, IPIRM, RANDOM = "--partition none", "--partition-every 2", "--partition-every 2 --partition random"
@@ -27,7 +27,7 @@ def tune(partition: str, args: argparse.Namespace) -> float:
     """The τ with the best linear accuracy on validation images, for a seed that no test run has."""
     arms = {str(tau): f"{simclr(partition, tau)} --validation" for tau in TEMPERATURES}
     results = run(arms, args.cifar10, args.out, seeds=[100])
-    show(f"Validation: {partition}, for each τ", results, SCORES)
+    show(f"Validation: {partition}, for each τ", results, PROBES)
     return max(TEMPERATURES, key=lambda tau: mean(results[str(tau)]))
 
 

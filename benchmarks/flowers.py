@@ -178,7 +178,6 @@ def init(lab: Lab) -> None:
     """Each arm's rate is chosen by linear accuracy on validation images, and then tested on fresh seeds."""
     base = f"{lab.dataset('folder')} --image-size 96 --epochs 5 --batch-size 64"
     arms = {
-        "IP-IRM from a random start": "simclr_ipirm --arch resnet18",
         "IP-IRM with --init": f"simclr_ipirm --init {RESNET}",
         "Supervised with --init": f"supervised --init {RESNET}",
     }
@@ -187,7 +186,7 @@ def init(lab: Lab) -> None:
         rates = {f"{name}, --lr {lr}": f"{command} --lr {lr}" for lr in ("1e-4", "1e-3")}
         tried = lab.run(seeded(rates, f"{base} --validation", [0]))
         show(f"Validation: {base}; seed 0", tried, PROBES)
-        scores = {arm: result["linear_top1"] for arm, (result,) in tried.items()}
+        scores = {arm: result[PROBES["linear"]] for arm, (result,) in tried.items()}
         best = max(scores, key=scores.__getitem__)
         chosen[best] = rates[best]
     show(f"Test: {base}; seeds 1 and 2", lab.run(seeded(chosen, base, [1, 2])), PROBES)

@@ -22,7 +22,7 @@ from benchmarks.searches import SEARCHES
 from disentangled_io.commands import HelpFormatter
 
 Result = dict[str, Any]
-PROBES = {"kNN": "knn_top1", "linear": "linear_top1"}
+PROBES = {"kNN": "knn_mean_per_class", "linear": "linear_mean_per_class"}
 
 
 class Lab:
@@ -51,7 +51,7 @@ class Lab:
             return
         search = re.search(r" --search (\w+)", command)
         script, *flags = shlex.split(command.replace(search[0], "") if search else command)
-        flags += ["--out", str(out), *["--data-dir", self.args.data_dir] * (script != "nico_ood")]
+        flags += ["--out", str(out), "--data-dir", self.args.data_dir]
         if "--checkpoint" not in flags:
             flags = ["--precision", self.args.precision, *flags]
         if "--checkpoint" not in flags and not script.startswith("benchmarks."):
@@ -115,6 +115,15 @@ def seeded(arms: Mapping[str, str], base: str, seeds: Sequence[int]) -> dict[str
     """Each arm's command for each seed. An arm is "script flags", and its flags follow those of `base`."""
     parts = {name: arm.partition(" ") for name, arm in arms.items()}
     return {name: [f"{p[0]} {base} {p[2]} --seed {seed}" for seed in seeds] for name, p in parts.items()}
+
+
+def baselines(runs: Sequence[Result]) -> dict[str, list[Result]]:
+    """Two more arms, from the closing tables of these runs."""
+    names = {"untrained encoder": "untrained", "raw pixels": "pixels"}
+    return {
+        name: [{key: run[f"{prefix}_{key}"] for key in PROBES.values()} for run in runs]
+        for name, prefix in names.items()
+    }
 
 
 def cell(values: Sequence[float | None]) -> str:

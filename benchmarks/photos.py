@@ -26,13 +26,12 @@ from filelock import FileLock, Timeout
 import common
 from benchmarks import lab as labs
 from benchmarks import peer
-from benchmarks.lab import Result, show
+from benchmarks.lab import PROBES, Result, show
 from benchmarks.timing import in_fresh_process, report
 from disentangled_io.commands import keep_freed_memory
 
 OLD = "--arch convnet --precision fp32"  # the settings of d0feeb6, which also did not keep freed memory
-SCORES = {"kNN": "knn_mean_per_class", "linear": "linear_mean_per_class"}
-TIMED = SCORES | {"seconds": "seconds"}
+TIMED = PROBES | {"seconds": "seconds"}
 SEEDS = range(3)
 
 
@@ -97,7 +96,7 @@ def run(arms: Mapping[str, str], dataset: str, out: str, seeds: Sequence[int] = 
     return {arm: [json.loads(Path(f"{place(c)}.json").read_text()) for c in own] for arm, own in commands.items()}
 
 
-def mean(runs: Sequence[Result], key: str = SCORES["linear"]) -> float:
+def mean(runs: Sequence[Result], key: str = PROBES["linear"]) -> float:
     return float(np.mean([each[key] for each in runs]))
 
 
@@ -106,7 +105,7 @@ def _target(what: str, value: float, least: float) -> None:
 
 
 def _show_pixels(runs: Sequence[Result]) -> None:
-    print("raw pixels: " + ", ".join(f"{probe} {mean(runs, f'pixels_{key}'):.3f}" for probe, key in SCORES.items()))
+    print("raw pixels: " + ", ".join(f"{probe} {mean(runs, f'pixels_{key}'):.3f}" for probe, key in PROBES.items()))
 
 
 OURS = {epochs: f"simclr_ipirm --epochs {epochs}" for epochs in (1, 2, 10)}
@@ -140,7 +139,7 @@ def flowers(args: argparse.Namespace) -> None:
     results = run(arms, args.flowers, args.out)
     show("Flowers with no flags, test images", results, TIMED)
     _show_pixels(results["ours"])
-    for probe, key in SCORES.items():
+    for probe, key in PROBES.items():
         _target(f"{probe} above d0feeb6's", mean(results["ours"], key) - mean(results["d0feeb6"], key), 0.08)
 
 
@@ -149,7 +148,7 @@ def scripts(args: argparse.Namespace) -> None:
     arms: dict[str, str] = {}
     for script in ("moco_ipirm", "simsiam_ipirm", "kway_ipirm", "supervised"):
         arms |= {f"{script}, d0feeb6": f"{script} --image-size 32 {OLD}", script: f"{script} --image-size 32"}
-    show("Flowers at 32 px, test images", run(arms, args.flowers, args.out, seeds=[0]), SCORES)
+    show("Flowers at 32 px, test images", run(arms, args.flowers, args.out, seeds=[0]), PROBES)
 
 
 # lightly's CIFAR-10 benchmark has batch 128 at its base rate. --limit stops it part of the way through an epoch.
@@ -171,7 +170,7 @@ def curve(args: argparse.Namespace) -> None:
         axes = canvas.subplots()
         for name, commands in lines.items():
             runs = [own[0] for own in run({c: c for c in commands}, args.cifar10, args.out, seeds=[0]).values()]
-            axes.plot([each["seconds"] for each in runs], [each[SCORES["linear"]] for each in runs], "o-", label=name)
+            axes.plot([each["seconds"] for each in runs], [each[PROBES["linear"]] for each in runs], "o-", label=name)
         untrained = run({"": "untrained"}, args.cifar10, args.out, seeds=[0])[""]
         axes.axhline(mean(untrained), color="grey", ls=":", label="our network, untrained")
         axes.set(xscale="log", xlabel="seconds of training on one core", ylabel="linear accuracy on CIFAR-10")

@@ -1,63 +1,35 @@
 """The studies of docs/results.md. Stop it at any time: finished runs are kept, and others resume.
 
   python -m benchmarks.results                      all studies
-  python -m benchmarks.results family discont       some of them
+  python -m benchmarks.results dsprites cars        some of them
 
 Several copies may run at once and share the work. Each study prints its tables as Markdown.
 """
 
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
-from PIL import Image
+import torch
+from scipy.stats import spearmanr
+from torch import Tensor
 
 import common
-import simclr_ipirm
-from benchmarks.lab import PROBES, Lab, make_parser, run_studies, seeded, show
+import discont as script
+from benchmarks.lab import PROBES, Lab, Result, baselines, make_parser, run_studies, seeded, show
+
+# ---- IP-IRM on digits ------------------------------------------------------------------------------------------------
 
 DIGITS = "--dataset cmnist --image-size 14 --limit 10000 --epochs 20 --batch-size 256"
-_ONE_STILL_EPOCH = "simclr_ipirm --partition none --epochs 1 --lr 1e-12"  # it sets BatchNorm's statistics alone
-_FLOORS = {"untrained encoder": _ONE_STILL_EPOCH, "raw pixels": f"{_ONE_STILL_EPOCH} --arch pixels"}
 
 
-def against_controls(lab: Lab, base: str, few_shot: str, options: Sequence[str], tuning: int, fresh: int) -> None:
-    """Choose each method's flags among `options` by linear accuracy on validation images, then test on fresh seeds."""
-    methods = {"SimCLR": "simclr_ipirm --partition none", "IP-IRM": "simclr_ipirm --partition-every 5"}
-    arms = {f"{name}, τ = 0.5": f"{command} --temperature 0.5" for name, command in methods.items()}
-    for name, command in methods.items():
-        candidates = {flags: f"{command} {flags}" for flags in options}
-        tried = lab.run(seeded(candidates, f"{base} --validation", range(tuning)))
-        show(f"Validation: {name}; {base}; {tuning} seed(s)", tried, PROBES)
-        best = max(options, key=lambda flags: np.mean([run["linear_top1"] for run in tried[flags]]))
-        arms[f"{name}, tuned: {best}"] = candidates[best]
-    arms["the same with random partitions"] = f"{candidates[best]} --partition random"
-
-    commands = seeded(arms | _FLOORS, base, range(100, 100 + fresh))
-    results = lab.run(commands)
-    for arm, runs in results.items():
-        scored = [f"eval_transfer {lab.checkpoint(c)} {few_shot} --protocol fewshot" for c in commands[arm]]
-        for run, episodes in zip(runs, lab.run({arm: scored})[arm], strict=True):
-            run["fewshot"] = episodes["accuracy"]
-    show(f"Test: {base}; {fresh} fresh seeds", results, PROBES | {"5-shot": "fewshot"})
-
-
-OPTIONS = tuple(f"--temperature {temperature}" for temperature in (0.1, 0.2, 0.3, 0.5))
-
-
-def digits(lab: Lab) -> None:
-    against_controls(lab, DIGITS, "--dataset cmnist --limit 1000", OPTIONS, tuning=1, fresh=3)
-
-
-def biased_digits(lab: Lab) -> None:
-    base = f"{DIGITS} --grey 0.2 --colour-bias 0.9 --test-colour-bias 0.1"
-    against_controls(lab, base, "--dataset cmnist --limit 1000", OPTIONS, tuning=1, fresh=3)
-
-
-def cifar(lab: Lab) -> None:
-    base = f"{lab.dataset('cifar10')} --arch convnet --image-size 16 --limit 10000 --epochs 12 --precision bf16"
-    against_controls(lab, base, f"{lab.dataset('cifar10')} --limit 1000", OPTIONS[:2], tuning=1, fresh=3)
+def defaults(lab: Lab) -> None:
+    """The two demos, with and without their subsets."""
+    for name in ("simclr_ipirm", "kway_ipirm"):
+        results = lab.run(seeded({"as it is": name, "no subsets": f"{name} --partition none"}, "", range(3)))
+        show(f"Test: {name}", results | baselines(results["as it is"]), PROBES)
 
 
 def searches(lab: Lab) -> None:
@@ -72,17 +44,36 @@ def searches(lab: Lab) -> None:
     show(f"Validation: {DIGITS}; 3 seeds", results, {"colour agreement": "colour", "larger subset": "larger"})
 
 
-def family(lab: Lab) -> None:
-    methods = {"MoCo": "moco_ipirm", "SimSiam": "simsiam_ipirm", "DCL": "simclr_ipirm --loss dcl"}
-    methods |= {"HCL": "simclr_ipirm --loss hcl", "i-Mix": "simclr_ipirm --mixup 1"}
-    arms: dict[str, str] = {}
-    for name, command in methods.items():
-        arms |= {name: f"{command} --partition none", f"{name} + IP-IRM": f"{command} --partition-every 5"}
-    show(
-        f"Test: {DIGITS}; 4 seeds",
-        lab.run(seeded(arms | {"supervised": "supervised"} | _FLOORS, DIGITS, range(4))),
-        PROBES,
-    )
+# ---- The VAEs, and UDR -----------------------------------------------------------------------------------------------
+
+METRICS = {"MIG": "mig", "DCI": "dci_disentanglement", "informativeness": "dci_informativeness", "UDR": "udr"}
+
+
+def dsprites(lab: Lab) -> None:
+    """Do the VAEs disentangle, and does UDR, which sees no factors, rank their seeds as the metrics do?"""
+    base = f"{lab.dataset('dsprites')} --preset dsprites"
+    vae = "vaes --epochs 15 --batch-size 64 --lr 1e-3"
+    arms = seeded({"β-VAE": f"{vae} --model beta", "β-TCVAE": f"{vae} --model tc"}, base, range(5))
+    arms |= seeded({"IP-IRM": "simclr_ipirm --epochs 8 --batch-size 256 --partition-every 2"}, base, range(3))
+    lab.run(arms)
+
+    evaluations = {}
+    for name, commands in arms.items():
+        checkpoints = " ".join(lab.checkpoint(command).removeprefix("--checkpoint ") for command in commands)
+        evaluations[name] = [f"eval_disentangle --checkpoint {checkpoints} --train-size 4000 --test-size 2000"]
+    evaluations["IP-IRM"][0] += " --baselines untrained"
+    results = {name: found["runs"] for name, (found,) in lab.run(evaluations).items()}
+    results["IP-IRM"], results["its encoder, untrained"] = results["IP-IRM"][:3], results["IP-IRM"][3:]
+
+    show(f"Test: {base}", results, METRICS)
+    for name in ("β-VAE", "β-TCVAE"):
+        show(name, {f"seed {run['seed']}": [run] for run in results[name]}, METRICS)
+        for metric in ("MIG", "DCI"):
+            pairs = [(run["udr"], run[METRICS[metric]]) for run in results[name]]
+            print(f"Spearman's correlation of UDR with {metric}: {spearmanr(pairs).statistic:.2f}")
+
+
+# ---- DisCont and MIX -------------------------------------------------------------------------------------------------
 
 
 def show_swaps(lab: Lab, base: str, commands: dict[str, list[str]]) -> None:
@@ -110,63 +101,60 @@ def short_swaps(lab: Lab) -> None:
     show_swaps(lab, base, seeded(arms, base, [0]) | seeded({"MIX": mix}, base, range(3)))
 
 
-def _encoders(lab: Lab, dataset: str, size: int) -> dict[str, str]:
-    """The flags for pretrained ResNet-18, an untrained one, and raw pixels."""
-    start = f"{_ONE_STILL_EPOCH} {dataset} --limit 256 --batch-size 16"
-    floors = {
-        "untrained ResNet-18": f"{start} --arch resnet18 --image-size 96",
-        "raw pixels": f"{start} --arch pixels --image-size 16",
-    }
-    lab.run({name: [command] for name, command in floors.items()})
-    return {
-        "ResNet-18": f"--checkpoint hf:timm/resnet18.a1_in1k --image-size {size}",
-        "untrained ResNet-18": f"{lab.checkpoint(floors['untrained ResNet-18'])} --image-size {size}",
-        "raw pixels": lab.checkpoint(floors["raw pixels"]),
-    }
+def cars(lab: Lab) -> None:
+    """The paper's recipe at its full length and a quarter of its width."""
+    base = f"{lab.dataset('cars3d')} --preset cars3d --width 16"
+    show_swaps(lab, base, seeded({"DisCont": "discont"}, base, [0]))
 
 
-def transfer(lab: Lab) -> None:
-    rows, photos = {}, lab.dataset("photos")
-    encoders = {"ResNet-50": "--checkpoint hf:timm/resnet50.a1_in1k --image-size 160", **_encoders(lab, photos, 160)}
-    for name, flags in encoders.items():
-        start = f"eval_transfer {flags} {photos} --protocol"
-        found = lab.run({protocol: [f"{start} {protocol}"] for protocol in ("knn", "linear", "fewshot", "ifsl")})
-        rows[name] = [{protocol: run["accuracy"] for protocol, (run,) in found.items()}]
-    show(photos, rows, {protocol: protocol for protocol in found})
+def _forward_with_sampled_z_u(model: script.DisCont, *inputs: Any, forward: Any = script.DisCont.forward) -> Any:
+    """The authors' L_A compares two samples, which differ by √2 deviations more than their means do."""
+    out = forward(model, *inputs)
+    noise = 2**0.5 * (out.log_variance / 2).exp() * torch.randn_like(out.log_variance)
+    return out._replace(a=torch.cat([out.a[:, :-1], (out.a[:, -1] + noise)[:, None]], 1))
 
 
-def contexts(lab: Lab) -> None:
-    """nico_ood.py on CIFAR-10's photos, in ten made contexts: each maps the colours in its own way."""
-    tree, rng = Path(lab.args.out) / "cifar10-contexts", np.random.default_rng(0)
-    data = common.load_data(simclr_ipirm.parse_args(["--dataset", lab.args.cifar10, "--data-dir", lab.args.data_dir]))
-    for context in range(10):
-        matrix, offset = np.eye(3)[rng.permutation(3)] * rng.uniform(0.3, 1, 3), rng.uniform(0, 100, 3)
-        for label, name in enumerate(data.classes):
-            (folder := tree / name / f"context {context}").mkdir(parents=True, exist_ok=True)
-            for row in data.train.rows[data.train.factors["class"] == label][60 * context :][:60]:
-                pixels = (data.train.store[row] @ matrix + offset).clip(0, 255).astype(np.uint8)
-                Image.fromarray(pixels).save(folder / f"{row}.png")
-    start = f"nico_ood --dataset {shlex.quote(str(tree))} --test-seen 10 --test-unseen 20"
-    results = lab.run(
-        {name: [f"{start} {flags}"] for name, flags in _encoders(lab, lab.dataset("cifar10"), 64).items()}
-    )
-    for (run,) in results.values():
-        run["linear_accuracy"] = run["linear"]["accuracy"]
-    columns = {"overall": "accuracy", "seen": "seen_accuracy", "zero-shot": "zero_shot_accuracy"}
-    show(start, results, columns | {"linear classifier": "linear_accuracy"})
+@torch.no_grad()
+def _use_of_z_u(folder: Path) -> Result:
+    """On test images: the KL, the part of it that is from the means, and the error with another image's z_u."""
+    model, args = script.load(folder), common.read_run(folder, "discont").args
+    test = common.load_data(args).test
+    assert test is not None
+    x = common.plain_view(test.sample(500).images(), args.image_size)
+    chunks, log_variance = model.encode(x)
+    swapped = chunks.clone()
+    swapped[:, -1] = chunks[np.random.default_rng(0).permutation(len(x)), -1]
+
+    def error(code: Tensor) -> float:
+        return script.reconstruction_loss(model.decode(code), x).mean().item()
+
+    kl = script.kl_loss(chunks[:, -1], log_variance).mean().item()
+    spread = chunks[:, -1].var(0).sum().item() / 2
+    return {"KL": kl, "from the means' spread": spread, "L_R": error(chunks), "with another's z_u": error(swapped)}
 
 
-COMPARISONS = digits, biased_digits, cifar, searches, family
+def unspecified(lab: Lab) -> None:
+    """Why does z_u end unused? The authors' code averages L_A over 32 numbers and L_R over 12,288: a ratio of 384."""
+    base = f"discont {lab.dataset('sprites')} --preset sprites --width 16 --lr 2e-3 --epochs 20"
+    flags = {"the paper's weights": "", "no L_A": "--lambda-augment 0", "no L_KL": "--lambda-kl 0"}
+    flags |= {"chunks of width 2": "--chunk-dim 2", "the authors' L_A": "--lambda-augment 384"}
+    commands = {name: [f"{base} {own}"] for name, own in flags.items()}
+    with mock.patch.object(script.DisCont, "forward", _forward_with_sampled_z_u):
+        lab.run({"": commands["the authors' L_A"]})
+    lab.run(commands)
+    results = {name: [_use_of_z_u(lab.folder(command))] for name, (command,) in commands.items()}
+    show(f"Test: {base}", results, {column: column for column in results["no L_A"][0]})
+
+
 STUDIES: dict[str, Callable[[Lab], None]] = {
-    study.__name__: study for study in (*COMPARISONS, discont, short_swaps, transfer, contexts)
+    study.__name__: study for study in (defaults, searches, dsprites, discont, short_swaps, cars, unspecified)
 }
 
 
 def main() -> None:
     parser = make_parser(__doc__, STUDIES, out="runs/results")
-    for name in ("cifar10", "sprites"):
+    for name in ("dsprites", "sprites", "cars3d"):
         parser.add_argument(f"--{name}", default=name, help="a folder or .npz to use in its place")
-    parser.add_argument("--photos", default="flowers102", help="the photos of the transfer study")
     run_studies(parser, STUDIES)
 
 

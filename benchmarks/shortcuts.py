@@ -28,10 +28,7 @@ from disentangled_io.reader import Reader
 PIXELS, UNTRAINED, SIMCLR, KWAY, RANDOM = "raw pixels", "untrained encoder", "SimCLR", "k-way", "k-way, random groups"
 ALONE, SIMCLR_TERM, KWAY_TERM = "the term alone", "SimCLR + the term", "k-way + the term"
 
-_STILL = "--partition none --epochs 1 --lr 1e-12"  # it sets BatchNorm's statistics alone
 IN_THE_SCRIPT = {
-    PIXELS: f"{_STILL} --arch pixels",
-    UNTRAINED: _STILL,
     SIMCLR: "--partition none",
     KWAY: "--partition learned",
     RANDOM: "--partition random",
@@ -53,7 +50,6 @@ WEIGHTS = 10, 100, 300
 class Column(NamedTuple):
     command: str  # without the method's flags
     score: str  # the one that tuning goes by
-    temperatures: Sequence[float] = LOW_TEMPERATURES
 
 
 def tune(lab: Lab, column: Column) -> dict[str, str]:
@@ -68,7 +64,7 @@ def tune(lab: Lab, column: Column) -> dict[str, str]:
             rows[row] = max(own, key=lambda flags: results[flags][0][column.score])
 
     options = {row: [f"{rows[row]} {flags}" for flags in KWAY_OPTIONS] for row in (KWAY, RANDOM)}
-    choose({SIMCLR: [f"{rows[SIMCLR]} --temperature {tau}" for tau in column.temperatures], **options})
+    choose({SIMCLR: [f"{rows[SIMCLR]} --temperature {tau}" for tau in LOW_TEMPERATURES], **options})
     bases = {SIMCLR_TERM: rows[SIMCLR], KWAY_TERM: rows[KWAY]}
     choose({row: [f"{base} --lambda-change {weight}" for weight in WEIGHTS] for row, base in bases.items()})
     return rows
@@ -84,8 +80,11 @@ def on_test_images(
 
 def report(lab: Lab, command: str, rows: Mapping[str, str], three_seeds: Sequence[str] = ()) -> None:
     results = on_test_images(lab, command, rows, three_seeds)
-    scores = labs.PROBES if command.startswith("kway_ipirm") else {"notebook's score": "accuracy", "fitted": "fitted"}
-    show(f"Test: {command}", {f"{row}: `{rows[row]}`": results[row] for row in rows}, scores)
+    named = {f"{row}: `{rows[row]}`": results[row] for row in rows}
+    if command.startswith("kway_ipirm"):
+        show(f"Test: {command}", labs.baselines(results[SIMCLR]) | named, labs.PROBES)
+    else:
+        show(f"Test: {command}", named, {"notebook's score": "accuracy", "fitted": "fitted"})
 
 
 # ---- The columns -----------------------------------------------------------------------------------------------------
@@ -149,14 +148,14 @@ def tint(lab: Lab) -> None:
         if not path.exists():
             write_tinted(path, lab.args.data_dir)
     views = "--crop-area 0.5 --flip 0 --jitter 0 --grey 0"
-    command = f"kway_ipirm --dataset {shlex.quote(str(path))} --arch convnet --epochs 10 {views}"
-    report(lab, command, tune(lab, Column(command, "knn_top1")))
+    command = f"kway_ipirm --dataset {shlex.quote(str(path))} --epochs 10 {views}"
+    report(lab, command, tune(lab, Column(command, labs.PROBES["kNN"])))
 
 
 def faces(lab: Lab) -> None:
-    command = f"kway_ipirm {lab.dataset('faces')} --arch convnet --image-size 32 --epochs 20 --crop-area 0.6 --flip 0"
-    rows = tune(lab, Column(command, "knn_top1"))
-    report(lab, command, rows, [PIXELS, UNTRAINED, SIMCLR, KWAY, SIMCLR_TERM, KWAY_TERM])
+    command = f"kway_ipirm {lab.dataset('faces')} --image-size 32 --epochs 20 --crop-area 0.6 --flip 0"
+    rows = tune(lab, Column(command, labs.PROBES["kNN"]))
+    report(lab, command, rows, [SIMCLR, KWAY, SIMCLR_TERM, KWAY_TERM])
 
 
 def cifar_bits(lab: Lab) -> None:
@@ -167,16 +166,8 @@ def cifar_bits(lab: Lab) -> None:
     report(lab, f"{loop} 0", {SIMCLR: max(tried, key=lambda flags: tried[flags][0]["fitted"])})
 
 
-def cifar(lab: Lab) -> None:
-    command = f"kway_ipirm {lab.dataset('cifar10')} --arch convnet --image-size 16 --limit 6000 --epochs 10"
-    rows = tune(lab, Column(command, "linear_top1", HIGH_TEMPERATURES))
-    strong = f"{SIMCLR_TERM}, at a weight for a strong shortcut"
-    rows[strong] = f"{rows[SIMCLR]} --lambda-change {WEIGHTS[-1]}"
-    report(lab, command, rows, [SIMCLR, KWAY, strong])
-
-
 STUDIES: dict[str, Callable[[Lab], None]] = {
-    study.__name__: study for study in (randbits, faces, tint, cifar_bits, full_randbits, cifar)
+    study.__name__: study for study in (randbits, faces, tint, cifar_bits, full_randbits)
 }
 
 
