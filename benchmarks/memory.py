@@ -136,7 +136,7 @@ def peaks(flags: str, keep: bool, out: Path) -> list[float]:
 
 def allocator(scratch: Path) -> None:
     """What it costs that a command keeps freed memory. The last batch is short, and every other epoch searches."""
-    for arch, images, batch, epochs in (("quicknet", 1100, 256, 20), ("resnet18", 200, 64, 6)):
+    for arch, images, batch, epochs in (("quicknet", 1100, 256, 60), ("resnet18", 200, 64, 6)):
         pixels = np.random.default_rng(0).integers(256, size=(images, 32, 32, 3), dtype=np.uint8)
         np.savez(path := scratch / f"{arch}.npz", images=pixels)
         flags = (

@@ -131,6 +131,25 @@ def quicknet() -> None:
     for arch in common.QUICKNETS:
         bare, whole = bare_and_whole(f"{PHOTOS} --arch {arch}", repeats=20)
         report(f"bare {arch} / whole IP-IRM step with 8 partitions", bare, whole, least=0.9)
+        shares = [
+            f"{part} {seconds / whole:.0%}" for part, seconds in rest_of_a_step(f"{PHOTOS} --arch {arch}").items()
+        ]
+        print(f"  of the step: {', '.join(shares)}")
+
+
+def rest_of_a_step(flags: str) -> dict[str, float]:
+    """The times of what a step does besides running the network."""
+    args = simclr_ipirm.parse_args(flags.split())
+    simclr, images, sides = Learner(simclr_ipirm, args), random_images(), random_sides(8)
+    simclr.step(images, sides)  # so that the optimiser has gradients
+    z1, z2 = (torch.randn(256, 128, requires_grad=True) for _ in range(2))
+    risk = partial(simclr_ipirm.subset_risks, temperature=args.temperature, penalty_temperature=0.5)
+    parts: dict[str, Callable[[], Any]] = {
+        "views": partial(simclr.views, images),
+        "loss": lambda: simclr_ipirm.ipirm_loss(z1, z2, sides, risk, 0.2)[0].backward(),
+        "optimiser": simclr.optimizer.step,
+    }
+    return dict(zip(parts, race(*parts.values(), repeats=20), strict=True))
 
 
 def centre_loss() -> None:
