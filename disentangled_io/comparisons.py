@@ -62,15 +62,21 @@ def _traits(checkpoint: Checkpoint, everyone: Sequence[Checkpoint]) -> dict[str,
     ignored = (FREE_SETTINGS - {"epochs", "dataset", "label_table"}) | {"seed", "data_format"}
     traits = {flag: value for flag, value in checkpoint.settings.items() if flag not in ignored}
     traits |= {"code": None, "data": None, **checkpoint.saved["origin"]}
-
-    def is_same(other: Checkpoint, flag: str) -> bool:
-        if flag != "init_from" and traits["data"] and traits["data"] == other.saved["origin"].get("data"):
-            return True  # the data have only moved
-        return Path(other.settings[flag]).expanduser().resolve() == Path(traits[flag]).expanduser().resolve()
-
-    for flag in [flag for flag in ("dataset", "label_table", "init_from") if traits[flag]]:
-        traits[flag] = next(each.settings[flag] for each in everyone if each.settings.get(flag) and is_same(each, flag))
+    for flag in ("dataset", "label_table", "init_from"):
+        if traits[flag]:
+            first = next(other for other in everyone if _name_the_same(checkpoint, other, flag))
+            traits[flag] = first.settings[flag]
     return traits
+
+
+def _name_the_same(one: Checkpoint, other: Checkpoint, flag: str) -> bool:
+    """Do both runs' `flag` name one file or folder, or else the same data in two places?"""
+    if not other.settings.get(flag):
+        return False
+    data, other_data = (each.saved["origin"].get("data") for each in (one, other))
+    path, other_path = (Path(each.settings[flag]).expanduser().resolve() for each in (one, other))
+    has_moved = flag != "init_from" and bool(data) and data == other_data
+    return path == other_path or has_moved
 
 
 def by_method(runs: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:

@@ -97,11 +97,14 @@ class Split:
 
 
 def names_splits(cells: Iterable[str], heading: str) -> bool:
-    """Is this column a split? One that has other words beside train and test is one too, unless it is the class."""
+    """Is this column a split? One with `test` beside a word for training is, even if we do not know that word."""
     words = {cell.lower() for cell in cells if cell}
-    roles, trains = set(map(ALL_ROLES.get, words)), any(word.startswith("train") for word in words)  # trainval too
-    in_part = trains and bool(roles & {"val", "test"}) and heading.lower() not in CLASS_HEADINGS
-    return bool(roles) and (None not in roles or in_part)
+    others = words - ALL_ROLES.keys()
+    holds_out = any(ALL_ROLES.get(word) in ("val", "test") for word in words)
+    trains = len(others) == 1 or any(word.startswith("train") for word in words)  # as `fit` and `trainval` do
+    if others:
+        return holds_out and trains and heading.lower() not in CLASS_HEADINGS
+    return bool(words)
 
 
 def is_known(values: np.ndarray) -> np.ndarray:

@@ -129,6 +129,8 @@ def test_a_column_of_splits_is_the_split_under_any_heading(heading, held_out):
 def test_a_split_column_with_another_word_is_refused_and_never_trained_on():
     with pytest.raises(common.UserError, match="has the split 'trainval'"):
         table("file,label,set", lambda i: f"@,{i % 2},{'trainval' if i < 30 else 'test'}")
+    with pytest.raises(common.UserError, match="has the split 'fit'.* 'stage' is no split"):
+        table("file,label,stage", lambda i: f"@,{i % 2},{'fit' if i < 30 else 'test'}")
 
 
 @pytest.mark.parametrize(
