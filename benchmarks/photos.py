@@ -53,7 +53,7 @@ def _train(command: str, dataset: str, out: Path) -> Result:
         keep_freed_memory()
     if name == "untrained":
         common.seed(args.seed)
-        untrained = common._untrained(common.Encoder.from_args(args), data, args)
+        untrained = common.untrained_like(common.Encoder.from_args(args), data, args)
         return common.probe(untrained.encoder, data, args) | {"seconds": 0.0}
 
     times = []
@@ -165,7 +165,7 @@ def lightly(args: argparse.Namespace) -> None:
 
 def curve(args: argparse.Namespace) -> None:
     """Each point is a whole run with seed 0, so every schedule has come to its end."""
-    lines = {"ours": list(OURS.values()), "ours with --arch convnet, in fp32": list(THEN.values()), **LIGHTLY}
+    lines = {"ours": list(OURS.values()), "ours, convnet in fp32": list(THEN.values()), **LIGHTLY}
     with common.figure(Path(args.out, "photos.png"), 6.5, 3.8) as canvas:
         axes = canvas.subplots()
         for name, commands in lines.items():
@@ -175,7 +175,8 @@ def curve(args: argparse.Namespace) -> None:
         axes.axhline(mean(untrained), color="grey", ls=":", label="our network, untrained")
         axes.set(xscale="log", xlabel="seconds of training on one core", ylabel="linear accuracy on CIFAR-10")
         axes.set_xticks([30, 100, 300, 1000], ["30", "100", "300", "1,000"])
-        axes.legend(frameon=False, loc="lower left")
+        axes.minorticks_off()
+        axes.legend(frameon=False, loc="lower left", fontsize="small")
 
 
 STUDIES = {study.__name__: study for study in (cifar, large, flowers, scripts, lightly, curve)}
