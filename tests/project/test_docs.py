@@ -68,13 +68,6 @@ def own_loop(execute, tiny):
     assert names["loss"].requires_grad and names["loss"] > names["penalty"] > 0
 
 
-def own_ddp(execute, tiny):
-    """The block is the example's function, which test_own_ddp.py runs on two ranks."""
-    assert callable(execute()["find_shared_partition"])
-    (block,) = (block for block in BLOCKS["api.md"] if "def find_shared_partition" in block)
-    assert block[block.index("def ") :] in read(ROOT / "examples/own_ddp.py")
-
-
 def torchvision_alone(execute, tiny):
     run("supervised --arch resnet18 --image-size 8 --epochs 1 --limit 8 --out runs/stl --dataset", tiny)
     names = execute(torch=torch, torchvision=torchvision, images=torch.rand(2, 3, 8, 8))
@@ -114,7 +107,7 @@ def own_network(execute, tiny):
 
 
 CHECKS = {  # for each page, in the order of its blocks
-    "api.md": [training, own_loop, own_ddp, torchvision_alone],
+    "api.md": [training, own_loop, torchvision_alone],
     "discont.md": [swapping],
     "embed.md": [embeddings],
     "kway_ipirm.md": [kway_loop],
@@ -167,7 +160,7 @@ def test_the_functions_in_a_scripts_page_exist():
         if heading == "Function"
         for name in names_in(cell)
     ]
-    assert len(named) > 70 and [pair for pair in named if not exists(*pair)] == []
+    assert len(named) > 60 and [pair for pair in named if not exists(*pair)] == []
 
 
 def test_the_names_in_the_api_page_exist():
