@@ -38,7 +38,7 @@ _DATA_FLAGS = (
     "dataset label_table label group factors exact_labels minus_one_unlabelled limit validation colour_bias "
     "test_colour_bias white_point skip_bad_images"
 ).split()
-_SHORTCUT = "--lambda-change 300 --lambda1 10 --temperature 0.05 --crop-area 0.6 --flip 0"  # see docs/shortcuts.md
+_SHORTCUT = "--lambda-change 10 --lambda1 10 --temperature 0.05 --crop-area 0.6 --flip 0"  # see docs/shortcuts.md
 _NEED_MODEL = {"capacity": "anneal", "discriminator_lr": "factor"}
 
 
