@@ -8,9 +8,11 @@ The runs are made and timed as in benchmarks/photos.py. Finished runs are kept, 
 
 import argparse
 import math
+from pathlib import Path
 
 import common
 from benchmarks import lab as labs
+from benchmarks.flowers import draw_ends
 from benchmarks.lab import PROBES, show
 from benchmarks.photos import TIMED, mean, run
 
@@ -46,6 +48,9 @@ def controls(args: argparse.Namespace) -> None:
     epochs = math.ceil(EPOCHS * mean(ipirm, "seconds") / mean(plain, "seconds"))
     longer = {f"SimCLR, tuned, for {epochs} epochs": simclr(PLAIN, plain_tau, epochs)}
     show("CIFAR-10, test images", results | run(longer, args.cifar10, args.out), TIMED)
+
+    rows = [(f"partition {number}", Path(args.cifar10), Path(ipirm[0]["out"]), number) for number in (1, 2, 3, 4)]
+    draw_ends(Path(args.out, "cifar_partitions.png"), rows, count=8)
 
 
 def family(args: argparse.Namespace) -> None:

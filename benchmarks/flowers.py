@@ -98,19 +98,19 @@ def search(lab: Lab, name: str, folder: Path, *flags: str) -> Path:
     return out
 
 
-def draw_ends(path: Path, rows: Sequence[tuple[str, Path, Path, int]]) -> None:
-    """The five firmest photos of each side, and print their names. A row is (label, photos, results, partition)."""
-    with common.figure(path, 9, 0.3 + 0.85 * len(rows)) as canvas:
+def draw_ends(path: Path, rows: Sequence[tuple[str, Path, Path, int]], count: int = 5) -> None:
+    """Draw the firmest photos of each side, and print their names. A row is (label, photos, results, partition)."""
+    with common.figure(path, 9, 0.3 + 4.25 / count * len(rows)) as canvas:
         for side, axes in enumerate(canvas.subplots(1, 2)):
             files = []
             for _, photos, out, number in rows:
                 with open(out / "partitions.csv", encoding="utf-8", newline="") as file:
                     members = [row for row in csv.DictReader(file) if row[f"partition_{number}"] == str(side)]
                 firmness = {row["file"]: float(row[f"firmness_{number}"]) for row in members}
-                files += [photos / name for name in sorted(firmness, key=firmness.__getitem__, reverse=True)[:5]]
+                files += [photos / name for name in sorted(firmness, key=firmness.__getitem__, reverse=True)[:count]]
             pixels = torch.from_numpy(np.stack([read_image(str(file), 80) for file in files]))
             labels = [] if side else [label for label, *_ in rows]
-            common.show_images(axes, common.to_float(pixels.permute(0, 3, 1, 2)), 5, f"subset {side}", labels)
+            common.show_images(axes, common.to_float(pixels.permute(0, 3, 1, 2)), count, f"subset {side}", labels)
             print(f"\n{path}, subset {side}: {' '.join(file.stem for file in files)}")
 
 
