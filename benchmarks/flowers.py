@@ -202,7 +202,7 @@ def main() -> None:
     parser.add_argument("--out", default="runs/flowers")
     parser.add_argument("--precision", default="bf16", help="of the training runs and the probes' features")
     parser.set_defaults(data_dir=common.default_data_dir())
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if unknown := set(args.studies) - set(STUDIES):
         parser.error(f"there is no study {min(unknown)}")
     for name in args.studies or STUDIES:
