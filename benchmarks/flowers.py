@@ -39,7 +39,7 @@ def data_args(*flags: str) -> common.Args:
 
 def probe_frozen(lab: Lab, source: str, size: int) -> Result:
     """The probes that end a training run, on an encoder that is not trained any further."""
-    args = data_args("--dataset", lab.args.folder, "--precision", lab.args.precision)
+    args = common.with_flags(data_args("--dataset", lab.args.folder), knn_temperature=None)
     with redirect_stdout(io.StringIO()):
         encoder = common.load_encoder(source, args.device).at_size(size)
         return common.probe(encoder, common.load_data(args, encoder.spec), args)
@@ -200,7 +200,7 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("studies", nargs="*", help=f"any of {', '.join(STUDIES)}")
     parser.add_argument("--out", default="runs/flowers")
-    parser.add_argument("--precision", default="bf16", help="of the training runs and the probes' features")
+    parser.add_argument("--precision", default="bf16", help="of the training runs and the searches' features")
     parser.set_defaults(data_dir=common.default_data_dir())
     args = parser.parse_intermixed_args()
     if unknown := set(args.studies) - set(STUDIES):
