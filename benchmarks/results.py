@@ -102,8 +102,8 @@ def short_swaps(lab: Lab) -> None:
 
 
 def cars(lab: Lab) -> None:
-    """The paper's recipe at its full length and a quarter of its width."""
-    base = f"{lab.dataset('cars3d')} --preset cars3d --width 16"
+    """The paper's recipe at a quarter of its width, and for 100 of its 250 epochs."""
+    base = f"{lab.dataset('cars3d')} --preset cars3d --width 16 --epochs 100"
     show_swaps(lab, base, seeded({"DisCont": "discont"}, base, [0]))
 
 
