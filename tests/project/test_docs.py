@@ -59,6 +59,12 @@ def training(execute, tiny):
     assert_close(names["features"], trained.model.encoder(names["images"] / 255), atol=1e-4, rtol=1e-4)
 
 
+def first_fit(execute, tiny):
+    save_images("photos", patterned([0, 1] * 4, 8))
+    names = execute(images=torch.rand(2, 3, 8, 8))
+    assert names["features"].shape == (2, 512) and names["trained"].sides.shape[1] > 0
+
+
 def own_loop(execute, tiny):
     cluster, index = torch.arange(40) % 2, torch.arange(10)
     all_z = torch.eye(4)[cluster] + 0.1 * torch.randn(2, 40, 4)
@@ -107,6 +113,7 @@ def own_network(execute, tiny):
 
 
 CHECKS = {  # for each page, in the order of its blocks
+    "README.md": [first_fit],
     "api.md": [training, own_loop, torchvision_alone],
     "discont.md": [swapping],
     "embed.md": [embeddings],
