@@ -1,7 +1,7 @@
 """The default recipe for your own photos, beside release d0feeb6's settings and beside lightly.
 
   python -m benchmarks.photos --cifar10 cifar10/ cifar large      the targets on CIFAR-10, as a folder of one's own
-  python -m benchmarks.photos --flowers flowers/ flowers scripts   a few hundred photos
+  python -m benchmarks.photos --flowers flowers/ flowers           a few hundred photos
   python -m benchmarks.photos --cifar10 cifar10/ lightly curve    accuracy against time; needs pip install ".[peer]"
 
 Each run has a fresh process and one thread, and its time is the CPU time of training and of the searches, without
@@ -143,14 +143,6 @@ def flowers(args: argparse.Namespace) -> None:
         _target(f"{probe} above d0feeb6's", mean(results["ours"], key) - mean(results["d0feeb6"], key), 0.08)
 
 
-def scripts(args: argparse.Namespace) -> None:
-    """The other scripts on the flowers, at 32 px to save time. None may end below d0feeb6's settings."""
-    arms: dict[str, str] = {}
-    for script in ("moco_ipirm", "simsiam_ipirm", "kway_ipirm", "supervised"):
-        arms |= {f"{script}, d0feeb6": f"{script} --image-size 32 {OLD}", script: f"{script} --image-size 32"}
-    show("Flowers at 32 px, test images", run(arms, args.flowers, args.out, seeds=[0]), PROBES)
-
-
 # lightly's CIFAR-10 benchmark has batch 128 at its base rate. --limit stops it part of the way through an epoch.
 LIGHTLY = {
     "lightly, its own recipe": ["lightly --arch resnet18 --batch-size 128 --epochs 1 --limit 12800"],
@@ -179,7 +171,7 @@ def curve(args: argparse.Namespace) -> None:
         axes.legend(frameon=False, loc="lower left", fontsize="small")
 
 
-STUDIES = {study.__name__: study for study in (cifar, large, flowers, scripts, lightly, curve)}
+STUDIES = {study.__name__: study for study in (cifar, large, flowers, lightly, curve)}
 
 
 def main(argv: common.Argv = None) -> None:
