@@ -2,7 +2,7 @@
 
 The stored files must come from that release's code, never from today's:
 
-    mkdir old && git archive d0feeb6 | tar -x -C old
+    mkdir old && git archive 5443a5e | tar -x -C old
     PYTHONPATH=old python tests/release.py
 """
 
@@ -21,8 +21,8 @@ from PIL import Image
 
 import common
 
-COMMON_SHA256 = "7b45aa0e680b"  # how that of common.py begins in d0feeb6
-STORED = {number: REFERENCE / f"format_{number}" for number in (1, 2, 3)}
+COMMON_SHA256 = "d1cb91e4c6bc"  # how that of common.py begins in 5443a5e
+STORED = {number: REFERENCE / f"format_{number}" for number in (1, 2, 3, 4)}
 SMALL = "--arch mlp --image-size 4 --batch-size 8"
 TINY = "--arch pixels --image-size 4 --batch-size 8"
 RUNS = {}  # each is stored after one epoch
@@ -61,7 +61,15 @@ RUNS[3] = {name: RUNS[1][name] for name in ("discont", "mix")} | {
     "odd": f"supervised --dataset odd {TINY}",
     "from_2": RUNS[2]["labels"],  # format 2 stored its first epoch, and format 3 resumed it for a second
 }
-FIRST = f"supervised --dataset photos {SMALL} --epochs 1 --out first"  # what "init" started from
+RUNS[4] = {name: RUNS[3][name] for name in ("moco", "simsiam", "digits")} | {
+    "patients": f"supervised --dataset numbered --labels patients.csv {TINY}",
+    "guess": f"supervised --dataset numbered --labels visits.csv {TINY}",
+    "validation": f"supervised --dataset numbered --labels patients.csv --label site --validation --limit 9 {TINY}",
+    "slides": f"simsiam_ipirm --dataset slides.npz --group slide --limit 14 {TINY} --projection-dim 8",
+    "keras": f"supervised --dataset keras.npz {TINY}",
+    "muon": "supervised --dataset photos --arch small.py:network --optimizer muon --image-size 8 --batch-size 8",
+    "from_3": RUNS[3]["table"],
+}
 
 
 def write_data():
@@ -85,6 +93,7 @@ def write_data():
     Path("labels.csv").write_text(",kind,id\n" + "".join(f"{i},{kinds[i % 3]},{29 - i}\n" for i in range(30)))
     Path("sites.csv").write_text("file,kind,site\n" + "".join(f"{i},{'abc'[i % 3]},{i % 2}\n" for i in range(30)))
     write_data_of_format_3(labels)
+    write_data_of_format_4(labels)
 
 
 def write_data_of_format_3(labels):
@@ -115,8 +124,22 @@ def write_data_of_format_3(labels):
         save_images(f"odd/{name}/drawings", np.concatenate([np.full_like(images[:4], 255), opacity], 3))
 
 
+def write_data_of_format_4(labels):
+    """Groups, in tables and in an array. Format 4 took the patient of visits.csv for the class."""
+    rows = [f"{i},{'ab'[i // 3 % 2] if i else ''},P{i // 3},{'xyz'[i % 3]},{20.5 + i}\n" for i in range(30)]
+    Path("patients.csv").write_text("file,label,patient,site,age\n" + "".join(rows))
+    Path("visits.csv").write_text("file,patient,finding\n" + "".join(f"{i},P{i // 6},{i % 2}\n" for i in range(30)))
+    images, rows = patterned(labels, seed=4), np.arange(30)
+    np.savez("slides.npz", images=images, labels=np.where(rows % 7, labels, -1), slide=rows // 3)
+    parts = {"train": slice(18), "val": slice(18, 24), "test": slice(24, 30)}
+    kinds = {"x": images, "y": labels}
+    np.savez("keras.npz", **{f"{kind}_{part}": kinds[kind][parts[part]] for kind in kinds for part in parts})
+    layers = "nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()"
+    Path("small.py").write_text(f"from torch import nn\n\ndef network():\n    return nn.Sequential({layers})\n")
+
+
 def features(folder):
-    encoder = common.load_encoder(folder)
+    encoder = common.load_encoder(folder, arch="small.py:network" if folder.name == "muon" else None)
     size = encoder.spec.image_size
     images = torch.from_numpy(patterned(range(3), size, seed=7)).permute(0, 3, 1, 2) / 255
     return encoder(images)[:, :64].tolist()
@@ -148,9 +171,9 @@ def write_lines(path, mapping):
 def store_runs(runs, folder):
     expected = {}
     for name, command in runs.items():
-        epochs = 2 if name == "from_2" else 1
-        if name == "from_2":
-            shutil.copytree(STORED[2] / "labels", name)
+        epochs = 2 if name == "from_3" else 1
+        if name == "from_3":
+            shutil.copytree(STORED[3] / "table", name)
         if not (folder / name).exists():
             run(command, f"--epochs {epochs} --resume --out", name)
             shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("*.png", "*.lock"))
@@ -172,10 +195,8 @@ def store_splits(number):
 if __name__ == "__main__":
     assert hashlib.sha256(Path(common.__file__).read_bytes()).hexdigest().startswith(COMMON_SHA256), __doc__
     torch.set_num_threads(1)
-    STORED[3].mkdir(exist_ok=True)
+    STORED[4].mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         write_data()
-        run(FIRST)
-        write_lines(STORED[3] / "runs.json", store_runs(RUNS[3], STORED[3]))
-        for number, folder in STORED.items():
-            write_lines(folder / "splits.json", store_splits(number))
+        write_lines(STORED[4] / "runs.json", store_runs(RUNS[4], STORED[4]))
+        write_lines(STORED[4] / "splits.json", store_splits(4))
