@@ -254,7 +254,7 @@ def _choose_layers(encoder: common.Encoder, wanted: list[str] | None) -> list[st
 def visualize(args: Args, output: common.Output) -> None:
     encoder = common.open_candidates([args.checkpoint], args, output.notes)[0].encoder
     names = _choose_layers(encoder, args.layers)
-    data = common.load_data(args, encoder.spec, output.notes)
+    data = common.load_data(args, encoder.spec, output.notes, keep_unlabelled=True)
     if common.rank() > 0:
         return
     responses = mean_responses(encoder, names, data, args)

@@ -81,7 +81,7 @@ EVALUATIONS = {
     "disentangle": "eval_disentangle --dataset cdigits --train-size 60 --test-size 30 --fast --jobs 1",
     "knn": f"{TRANSFER} knn",
     "logistic": f"{TRANSFER} linear",
-    "adam probe": f"{TRANSFER} linear --probe adam --epochs 1",
+    "adam probe": f"{TRANSFER} linear --probe adam --epochs 500",
     "finetune": f"{TRANSFER} finetune --steps 2 --lr 0.01 --weight-decay 0 --augment crop",
     "fewshot": f"{TRANSFER} fewshot {EPISODES}",
     "ifsl": f"{TRANSFER} ifsl {EPISODES} --clusters 2",

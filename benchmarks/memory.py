@@ -168,9 +168,8 @@ def logistic_probe(n: int) -> Cost:
         whole = common.Split.of(images, {"class": np.arange(n) % CLASSES})
         # ImageNet's shares: under 1% of the images validate, and 4% test.
         train, val, test = map(whole.take, np.split(whole.rows, [n * 95 // 100, n * 96 // 100]))
-        data = common.Data(whole, values={"class": list(map(str, range(CLASSES)))}, label="class")
-        features = common.feature_cache(encoder, data.centre, args)
-        task = eval_transfer.Task(encoder, data, train, val, test, features, args.device)
+        data = common.Data(whole, values={"class": list(map(str, range(CLASSES)))}, label="class", published=True)
+        task = eval_transfer.Task(encoder, data, train, val, test, args)
         eval_transfer.evaluate(task, common.Augment(args.image_size), args)
 
     with mock.patch("eval_transfer._STRENGTHS", [1.0]), mock.patch("common.fit_logistic", short_fit):

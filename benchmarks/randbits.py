@@ -23,8 +23,8 @@ import kway_ipirm
 import simclr_ipirm
 from common import Args
 from disentangled_io.base import Notes
-from disentangled_io.datasets import load_cmnist
-from disentangled_io.reader import Reader
+from disentangled_io.images import Reader
+from disentangled_io.named import load_cmnist
 
 View = Callable[[Tensor], Tensor]
 SMALL_COUNT, SMALL_SIDE = 12_000, 15  # the training images of the small version, and their side

@@ -18,10 +18,9 @@ import torch
 import common
 from benchmarks import lab as labs
 from benchmarks.lab import Lab, Result, cell, show
-from disentangled_io.base import Notes
-from disentangled_io.datasets import load_cmnist
-from disentangled_io.files import cache_entry
-from disentangled_io.reader import Reader
+from disentangled_io.base import Notes, cache_entry
+from disentangled_io.images import Reader
+from disentangled_io.named import load_cmnist
 
 # ---- The methods, and how each is tuned ------------------------------------------------------------------------------
 

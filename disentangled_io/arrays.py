@@ -1,4 +1,4 @@
-"""A data set in a .npz: what its keys mean, and how its arrays are read without pickles or much memory."""
+"""A data set in a .npz: what is written under its keys, read without pickles or much memory."""
 
 from __future__ import annotations
 
@@ -6,203 +6,114 @@ import errno
 import math
 import os
 import tokenize
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from decimal import Decimal
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from disentangled_io.base import FORMAT, UserError, listing
-from disentangled_io.files import cached_images, cached_json, content_key, reading
-from disentangled_io.images import MAX_IMAGE_SIZE, is_mask, is_white_drawing
-from disentangled_io.labels import PERSON, Column, Labels, read_column
-from disentangled_io.reader import Reader
-from disentangled_io.splits import ALL_ROLES, CLASS_HEADINGS, Data, Split, names_splits
+from disentangled_io.base import UserError, cached_images, cached_json, content_key, listing, reading
+from disentangled_io.images import MAX_IMAGE_SIZE, Reader, is_mask, is_white_drawing
+from disentangled_io.tables import Columns
 
+CLASS_HEADINGS = ("class", "label", "labels")
 DSPRITES_FACTORS = ("colour", "shape", "scale", "orientation", "x", "y")
+_IMAGES = {part: (f"x_{part}", f"{part}_images") for part in ("train", "val", "test")}  # Keras's keys, and MedMNIST's
 
 
-def read_arrays(path: Path, reader: Reader, kind: type[Npz] | None = None) -> Data:
-    """A .npz with x_train, y_train, x_test and y_test, or with images and optional labels and factors."""
+def _find(file: Any, path: Path, *names: str) -> str | None:
+    """The one key that is among `names` in any letter case."""
+    present = [key for key in file.files if key.lower() in names]
+    if len(present) > 1:
+        raise UserError(f"{path} has both `{present[0]}` and `{present[1]}`, which is ambiguous. Keep one.")
+    return present[0] if present else None
+
+
+def read_stores(path: Path, reader: Reader) -> dict[str, np.ndarray]:
+    """The images of each of "train", "val" and "test" that has an array of them."""
     with open_npz(path) as file:
-        arrays = (kind or Npz)(file, path, reader)
-        stores = arrays.stores()
-        counts = {part: len(store) for part, store in stores.items()}
-        by_split = bool(arrays.find(*_keys("x", "train")))
-        labels = _array_classes(arrays, counts, by_split)
-        for name, column in {} if by_split else _array_factors(arrays, counts, taken=list(labels.factors)).items():
-            labels.add(name, arrays.column(column, name, f"the factor `{name}` in {path}"))
-        where = None if by_split else _array_split(arrays, counts)
-        for key, column in arrays.unused_columns(sum(counts.values())).items() if len(counts) == 1 else ():
-            if PERSON.fullmatch(key) or key.lower() == (reader.group or "").lower():
-                labels.add(key.lower(), arrays.column(column, key, f"`{arrays.find(key.lower())}` in {path}"))
-        arrays.remark_on_unused()
-
-    splits, start = {}, 0
-    for part, store in stores.items():
-        factors = {name: column[start : start + len(store)] for name, column in labels.factors.items()}
-        splits[part] = replace(Split.of(store, factors), array=part)
-        start += len(store)
-    if where is not None:
-        splits = {part: splits["train"].take(where == part) for part in ("train", "val", "test")}
-    return Data(splits["train"], splits.get("test"), splits.get("val"), labels.values)
+        keys = {part: _find(file, path, *names) for part, names in _IMAGES.items()}
+        keys["train"] = _find(file, path, *_IMAGES["train"], "images", "imgs")
+        if not keys["train"]:
+            raise UserError(f"{path} has no `images`, `imgs` or `x_train`. It has: {listing(file.files)}.")
+    return {part: npz_images(path, key, reader) for part, key in keys.items() if key}
 
 
-def _keys(kind: str, part: str) -> tuple[str, str]:
-    """The keys of a split's images ("x") or labels ("y"), as Keras and as MedMNIST have them."""
-    return f"{kind}_{part}", f"{part}_{'images' if kind == 'x' else 'labels'}"
+def read_arrays(path: Path, stores: dict[str, np.ndarray], reader: Reader) -> Columns:
+    """The labels, the factors, and every other array that has a value for each image."""
+    counts = {part: len(store) for part, store in stores.items()}
+    source = [f"{part} {row}" for part, count in counts.items() for row in range(count)]
+    columns = Columns(str(path), source, np.repeat(np.array(list(counts), "U5"), list(counts.values())))
+    with open_npz(path) as file:
+        unused = [key for key in file.files if key.lower() not in sum(_IMAGES.values(), ("images", "imgs"))]
+
+        def take(*names: str) -> str | None:
+            if (key := _find(file, path, *names)) in unused:
+                unused.remove(key)
+            return key
+
+        def strings(name: str) -> list[str]:
+            return _text(npz_array(file, key, path)).astype(str).ravel().tolist() if (key := take(name)) else []
+
+        keys = {part: take(f"y_{part}", f"{part}_labels", *CLASS_HEADINGS * (part == "train")) for part in counts}
+        if any(keys.values()) and (missing := [part for part, key in keys.items() if not key]):
+            raise UserError(f"{path} has labels, but no `y_{missing[0]}` for its {missing[0]} images. Add it.")
+        if keys["train"]:
+            labels = [_labels(_rows(file, key, path, counts[part]), key, path) for part, key in keys.items()]
+            columns.cells["class"], columns.class_names = _joined(labels, path), strings("class_names")
+
+        if len(counts) > 1 and (key := take("factors", "attributes", "latents_classes", "split")):
+            raise UserError(f"`{key}` in {path} is ambiguous beside held-out arrays. Join the images, with `split`.")
+        if key := take("factors", "attributes", "latents_classes"):
+            matrix = _rows(file, key, path, counts["train"])
+            usual = [f"{key.lower().removesuffix('s')}_{i}" for i in range(matrix.shape[1])]
+            is_dsprites = key.lower() == "latents_classes" and len(usual) == 6
+            names = strings("factor_names") or (DSPRITES_FACTORS if is_dsprites else usual)
+            if not len(set(names) - set(columns.cells)) == len(names) == len(usual):
+                raise UserError(f"`factor_names` in {path} must give each of {len(usual)} columns its own name.")
+            columns.cells |= zip(names, matrix.T, strict=True)
+        columns.factors = list(columns.cells)
+
+        for key in [key for key in unused if key not in columns.cells]:
+            with suppress(*(() if key.lower() == "split" else (UserError, KeyError))):  # it is no column, then
+                columns.cells[key] = _rows(file, key, path, len(columns.source), one_column=True)[:, 0]
+                unused.remove(key)
+    if unused:
+        reader.notes.add(f"Leaving out these arrays of {path}, whose names mean nothing here: {listing(unused)}.")
+    return columns
 
 
-class Npz:
-    """An open .npz that finds keys in any letter case, and remembers which were asked for."""
-
-    def __init__(self, file: Any, path: Path, reader: Reader) -> None:
-        self.file, self.path, self.reader = file, path, reader
-        self.keys: list[str] = list(file.files)
-        self.used: set[str] = set()
-
-    def find(self, *names: str) -> str | None:
-        """The one key that is among `names`, as the file spells it."""
-        present = [key for key in self.keys if key.lower() in names]
-        if len(present) > 1:
-            raise UserError(f"{self.path} has both `{present[0]}` and `{present[1]}`, which is ambiguous. Keep one.")
-        self.used.update(present)
-        return present[0] if present else None
-
-    def stores(self) -> dict[str, np.ndarray]:
-        """The images of each of "train", "val" and "test" that has an array of them."""
-        train = self.find(*_keys("x", "train"), "images", "imgs")
-        if not train:
-            raise UserError(f"{self.path} has no `images`, `imgs` or `x_train`. It has: {listing(self.file.files)}.")
-        keys = {"train": train, "val": self.find(*_keys("x", "val")), "test": self.find(*_keys("x", "test"))}
-        return {part: npz_images(self.path, key, self.reader) for part, key in keys.items() if key}
-
-    def rows(self, key: str, count: int) -> np.ndarray:
-        """A matrix with a row per image."""
-        array = npz_array(self.file, key, self.path)
-        if array.ndim not in (1, 2) or len(array) != count or not array.size:
-            raise UserError(f"`{key}` in {self.path} has shape {array.shape}, but there are {count} images.")
-        if array.dtype.kind not in "buifSU":
-            raise UserError(f"`{key}` in {self.path} holds {array.dtype}. Save it as real numbers or strings.")
-        return _decode_bytes(array).reshape(count, -1)
-
-    def labels(self, key: str, count: int) -> np.ndarray:
-        array = self.rows(key, count)
-        if array.shape[1] == 1:
-            return array[:, 0]
-        if array.dtype.kind != "U" and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():  # one-hot
-            return array.argmax(1)
-        raise UserError(
-            f"`{key}` in {self.path} has several columns, which is ambiguous: we score one class for each image. "
-            "Keep one column, or name them `factors`."
-        )
-
-    def unused_columns(self, count: int) -> dict[str, np.ndarray]:
-        """The arrays not yet asked for that have a number or a string for each of `count` images."""
-        columns = {}
-        for key in [key for key in self.keys if key not in self.used]:
-            with suppress(UserError, KeyError), _open_member(self.file, key, self.path) as (_, header):
-                if header.shape in ((count,), (count, 1)):
-                    columns[key] = self.rows(key, count)[:, 0]
-        return columns
-
-    def column(self, values: np.ndarray, name: str, where: str) -> Column:
-        return read_column(values, name, where, self.reader)
-
-    def strings(self, name: str) -> list[str]:
-        key = self.find(name)
-        return _decode_bytes(npz_array(self.file, key, self.path)).astype(str).ravel().tolist() if key else []
-
-    def remark_on_unused(self) -> None:
-        if unused := [key for key in self.file.files if key not in self.used]:
-            self.reader.notes.add(
-                f"Leaving out these arrays of {self.path}, whose names mean nothing here: {listing(unused)}."
-            )
+def _rows(file: Any, key: Any, path: Path, count: int, one_column: bool = False) -> np.ndarray:
+    """A matrix with a row per image."""
+    with _open_member(file, key, path) as (_, shape, _, dtype):
+        if shape[:1] != (count,) or len(shape) > 2 or 0 in shape or (one_column and math.prod(shape) > count):
+            raise UserError(f"`{key}` in {path} has shape {shape}, but there are {count} images.")
+        if dtype.kind not in "buifSU":
+            raise UserError(f"`{key}` in {path} holds {dtype}. Save it as real numbers or strings.")
+    return _text(file[key]).reshape(count, -1)
 
 
-def _decode_bytes(array: np.ndarray) -> np.ndarray:
+def _text(array: np.ndarray) -> np.ndarray:
     return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
 
 
-def _array_classes(arrays: Npz, counts: Mapping[str, int], by_split: bool) -> Labels:
-    """The factor "class" over all parts, one after another, if there are labels."""
-    path = arrays.path
-    keys = {part: arrays.find(*_keys("y", part)) for part in counts}
-    if not by_split:
-        keys["train"] = arrays.find(*CLASS_HEADINGS, "y_train")
-    if not keys["train"]:
-        if stray := (by_split and arrays.find("labels", "factors")) or next(filter(None, keys.values()), None):
-            raise UserError(f"{path} has `{stray}` but no `y_train`, which is ambiguous.")
-        return Labels()
-    if missing := [part for part, key in keys.items() if not key]:
-        raise UserError(f"{path} has no `y_{missing[0]}` for its `x_{missing[0]}`. Add it, or remove both.")
-
-    parts = _one_kind([arrays.labels(str(key), counts[part]) for part, key in keys.items()], path)
-    codes, names = arrays.column(np.concatenate(parts), "class", f"the labels in {path}")
-    assert names is not None
-
-    given = arrays.strings("class_names")
-    if given and all(name.isdecimal() and int(name) < len(given) for name in names):
-        names = [given[int(name)] for name in names]
-    elif given and not set(names) <= set(given):
-        arrays.reader.notes.add(f"Leaving out `class_names` of {path}: the labels are not positions in it.")
-    return Labels({"class": codes}, {"class": names})
+def _labels(matrix: np.ndarray, key: Any, path: Path) -> np.ndarray:
+    if matrix.shape[1] == 1:
+        return matrix[:, 0]
+    if matrix.dtype.kind != "U" and np.isin(matrix, (0, 1)).all() and (matrix.sum(1) == 1).all():  # one-hot
+        return matrix.argmax(1)
+    raise UserError(f"`{key}` in {path} has several columns, which is ambiguous. Keep one, or name them `factors`.")
 
 
-def _one_kind(labels: Sequence[np.ndarray], path: Path) -> Sequence[np.ndarray]:
+def _joined(labels: Sequence[np.ndarray], path: Path) -> np.ndarray:
     """If one part's labels are numbers and another's are text, the text is read as numbers."""
     if len({part.dtype.kind == "U" for part in labels}) == 1:
-        return labels
-    try:
-        numbers = [
-            [Decimal(str(label)) for label in part.tolist()] if part.dtype.kind != "b" else part for part in labels
-        ]
-        whole = all(number == int(number) for part in numbers for number in part)
-        return [np.array(part, np.int64 if whole else np.float64) for part in numbers]
-    except (ValueError, ArithmeticError):
-        raise UserError(
-            f"in {path}, some splits are labelled by number and others by name. Label them alike."
-        ) from None
-
-
-def _array_factors(arrays: Npz, counts: Mapping[str, int], taken: Sequence[str]) -> dict[str, np.ndarray]:
-    key = arrays.find("factors", "attributes", "latents_classes")
-    if not key:
-        return {}
-    if len(counts) > 1:
-        raise UserError(f"`{key}` in {arrays.path} covers no held-out images. Join the images, and add `split`.")
-    matrix = arrays.rows(key, counts["train"])
-    names = arrays.strings("factor_names")
-    if not names and key.lower() == "latents_classes" and matrix.shape[1] == 6:
-        names = list(DSPRITES_FACTORS)
-    names = names or [f"{key.lower().removesuffix('s')}_{i}" for i in range(matrix.shape[1])]
-    if not len(set(names) - set(taken)) == len(names) == matrix.shape[1]:
-        raise UserError(f"`factor_names` in {arrays.path} must give each of {matrix.shape[1]} columns its own name.")
-    return dict(zip(names, matrix.T, strict=True))
-
-
-def _array_split(arrays: Npz, counts: Mapping[str, int]) -> np.ndarray | None:
-    """The name of each image's split, if the file says."""
-    columns = arrays.unused_columns(counts["train"])
-    others = [key.lower() for key, column in columns.items() if names_splits(column.astype(str), key)]
-    key = arrays.find("split") or arrays.find(*others)
-    if not key:
-        return None
-    where = np.char.lower(arrays.rows(key, counts["train"])[:, 0].astype(str))
-    if len(counts) == 1 and set(where) == {"0", "1", "2"}:
-        return np.array(["train", "val", "test"])[where.astype(int)]
-    if len(counts) == 1 and set(where) <= set(ALL_ROLES):
-        return np.array([ALL_ROLES[word] for word in where])
-    raise UserError(
-        f"`{key}` in {arrays.path} is ambiguous. Use 'train', 'val' and 'test', or all of 0, 1 and 2, "
-        "with one array of images."
-    )
-
-
-# ---- Reading its arrays ----------------------------------------------------------------------------------------------
+        return np.concatenate(labels)
+    for kind in (np.int64, np.float64):
+        with suppress(ValueError, OverflowError):
+            return np.concatenate([part.astype(kind) if part.dtype.kind == "U" else part for part in labels])
+    raise UserError(f"in {path}, some splits are labelled by number and others by name. Label them alike.")
 
 
 @contextmanager
@@ -222,59 +133,49 @@ def npz_array(file: Any, key: str, path: Path) -> np.ndarray:
         return file[key]
 
 
-class _Header(NamedTuple):
-    shape: tuple[int, ...]
-    fortran: bool
-    dtype: np.dtype
-
-
 @contextmanager
-def _open_member(file: Any, key: str, path: Path) -> Iterator[tuple[IO[bytes], _Header]]:
-    """An array's stream, just past its header. One that the file is too small to hold is refused unread."""
+def _open_member(file: Any, key: str, path: Path) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
+    """An array's stream, past its header, with its shape, order and type. One too large for the file is refused."""
     info = file.zip.getinfo(f"{key}.npy")
     with file.zip.open(info) as stream:
         old = np.lib.format.read_magic(stream) == (1, 0)
-        header = _Header(*(np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream))
-        if header.dtype.hasobject:
+        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(stream)
+        if dtype.hasobject:
             raise UserError(f"`{key}` in {path} holds pickled objects. Save it as numbers or strings.")
-        declared = math.prod(header.shape) * max(1, header.dtype.itemsize)
+        declared = math.prod(shape) * max(1, dtype.itemsize)
         most = min(info.file_size, 1040 * os.path.getsize(path))  # deflate packs no tighter
-        if declared > most or min(header.shape, default=0) < 0:
-            raise UserError(f"{path} is damaged: `{key}` declares the shape {header.shape}, which it cannot hold.")
-        yield stream, header
+        if declared > most or min(shape, default=0) < 0:
+            raise UserError(f"{path} is damaged: `{key}` declares the shape {shape}, which it cannot hold.")
+        yield stream, shape, fortran, dtype
 
 
 def npz_images(path: Path, key: str, reader: Reader, in_memory: int = 64 << 20) -> np.ndarray:
     """An image array as N×H×W×C uint8. It is read in blocks, so a large one is never whole in memory."""
     what = f"`{key}` in {path}"
-    with open_npz(path) as file, _open_member(file, key, path) as (_, header):
-        _check_image_array(header, what)
-    large = math.prod(header.shape) > in_memory
+    with open_npz(path) as file, _open_member(file, key, path) as (_, shape, _, dtype):
+        _check_image_array(shape, dtype, what)
+    large = math.prod(shape) > in_memory
 
-    def look() -> dict[str, Any]:
-        return _survey_array(_image_blocks(path, key), what)
+    def survey() -> list[Any]:
+        return _survey(_image_blocks(path, key), what)
 
-    survey = cached_json(content_key([path], key, "survey", FORMAT), look) if large else look()
-    low, high = survey["low"], survey["high"]
-    if low < -0.001 or high > 255.001 or (header.dtype.kind == "f" and 1.001 < high < 8):
+    low, high, dark, masked = cached_json(content_key([path], key, "range"), survey) if large else survey()
+    if low < -0.001 or high > 255.001 or (dtype.kind == "f" and 1.001 < high < 8):
         raise UserError(f"{what} runs from {low:g} to {high:g}, which is ambiguous. Scale it to 0-1 or 0-255.")
     white = 1 if high <= 1.001 else 255
-    if white == 255 and survey["dark"] > header.shape[0] / 2 and not reader.published:
+    if white == 255 and dark > shape[0] / 2 and not reader.accepted:
         raise UserError(f"most images of {what} run from 0 to 1, and would be blank beside its {high:g}. Clip those.")
-    if not (survey["masked"] or reader.published):
+    if not (masked or reader.accepted):
         raise UserError(f"{what} has a fourth band that is not plainly transparency. Keep the three that you need.")
-    reader.notes.add(f"{what} is {header.dtype} from {low:g} to {high:g}. White is {white}.")
-
-    def blocks() -> Iterator[np.ndarray]:
-        return (_to_uint8(block, white, reader.published) for block in _image_blocks(path, key))
-
-    return cached_images(content_key([path], key, reader.published), blocks) if large else np.concatenate([*blocks()])
+    reader.notes.add(f"{what} is {dtype} from {low:g} to {high:g}. White is {white}.")
+    blocks = (_to_uint8(block, white) for block in _image_blocks(path, key))
+    return cached_images(content_key([path], key), lambda _: blocks) if large else np.concatenate([*blocks])
 
 
-def _check_image_array(header: _Header, what: str) -> None:
-    shape = header.shape
-    if header.dtype.kind not in "buif":
-        raise UserError(f"{what} holds {header.dtype}. Save it as numbers.")
+def _check_image_array(shape: tuple[int, ...], dtype: np.dtype, what: str) -> None:
+    if dtype.kind not in "buif":
+        raise UserError(f"{what} holds {dtype}. Save it as numbers.")
     grey = len(shape) == 3 and min(shape[1:]) > 3
     channels_first = len(shape) == 4 and shape[1] in (1, 3, 4)
     channels_last = len(shape) == 4 and shape[3] in (1, 3, 4)
@@ -288,7 +189,7 @@ def _check_image_array(header: _Header, what: str) -> None:
 
 def _image_blocks(path: Path, key: str) -> Iterator[np.ndarray]:
     """The array's values as they are, in blocks of B×H×W×C."""
-    with open_npz(path) as file, _open_member(file, key, path) as (stream, (shape, fortran, dtype)):
+    with open_npz(path) as file, _open_member(file, key, path) as (stream, shape, fortran, dtype):
         whole = file[key] if fortran else None  # its images are interleaved on disk
         image_bytes = math.prod(shape[1:]) * dtype.itemsize
         step = max(1, (16 << 20) // image_bytes)
@@ -303,7 +204,7 @@ def _image_blocks(path: Path, key: str) -> Iterator[np.ndarray]:
             yield block if block.shape[3] in (1, 3, 4) else block.transpose(0, 2, 3, 1)
 
 
-def _survey_array(blocks: Iterable[np.ndarray], what: str) -> dict[str, Any]:
+def _survey(blocks: Iterator[np.ndarray], what: str) -> list[Any]:
     """The range of the values, how many images are lit but stay within 1, and whether any fourth band is a mask."""
     low, high, dark, masked = math.inf, -math.inf, 0, True
     for block in blocks:
@@ -315,16 +216,16 @@ def _survey_array(blocks: Iterable[np.ndarray], what: str) -> dict[str, Any]:
         low, high = min(low, least), max(high, most)
         if block.shape[3] == 4:
             masked &= is_mask(block[..., 3], 1 if high <= 1.001 else 255)
-    return {"low": low, "high": high, "dark": dark, "masked": masked}
+    return [low, high, dark, masked]
 
 
-def _to_uint8(block: np.ndarray, white: int, always_white: bool) -> np.ndarray:
+def _to_uint8(block: np.ndarray, white: int) -> np.ndarray:
     if block.dtype.kind == "f":
         block = (block.astype(np.float32) * (255 // white)).round().clip(0, 255)
     else:
         block = block.astype(np.uint8) * (255 // white)
     if block.shape[3] == 4:
-        background = np.where(is_white_drawing(block) & (not always_white), 0.0, 255.0).reshape(-1, 1, 1, 1)
+        background = np.where(is_white_drawing(block), 0.0, 255.0).reshape(-1, 1, 1, 1)
         colour, opacity = block[..., :3], block[..., 3:] / 255
         block = (background - (background - colour) * opacity).round()
     return block.astype(np.uint8)

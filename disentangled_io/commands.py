@@ -1,4 +1,4 @@
-"""A script as a command: checking its flags, and ending a mistake in one line."""
+"""A script as a command: its flags, and how a mistake ends in one line."""
 
 from __future__ import annotations
 
@@ -21,8 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from disentangled_io.base import Argv, UserError
-from disentangled_io.own_code import names_a_file
+from disentangled_io.base import Args, Argv, UserError
 
 _LARGEST_FLAG = 10**18  # it fits an int64, and its square fits a float32
 
@@ -81,6 +80,40 @@ def _explain(error: BaseException) -> str | None:
     return str(error) if code or isinstance(error, UserError) else None
 
 
+# ---- Flags -----------------------------------------------------------------------------------------------------------
+
+
+class Flags(Args):
+    """What `Parser.parse` returns. The checkpoints that parsing read go along in a slot, which `vars` leaves out."""
+
+    __slots__ = ("opened",)
+    opened: dict[str, Any]
+
+
+def with_flags(args: Args, **changes: Any) -> Args:
+    """A copy of `args`, with these changes."""
+    changed = Flags(**vars(args) | changes)
+    changed.opened = getattr(args, "opened", {})
+    return changed
+
+
+def fill_defaults(args: Args, **defaults: Any) -> None:
+    """Set those of the flags that are still None. It is for defaults that depend on other flags."""
+    for flag, value in defaults.items():
+        if vars(args).get(flag) is None:
+            setattr(args, flag, value)
+
+
+def flag_name(setting: str) -> str:
+    """The flag that sets an attribute of `args`."""
+    name = {"init_from": "init", "label_table": "labels", "own_augment": "augment"}.get(setting, setting)
+    return "--" + name.replace("_", "-")
+
+
+def names_a_file(text: Any) -> bool:
+    return isinstance(text, str) and bool(re.fullmatch(r".+\.py:\w+", text))
+
+
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     """An argparse type for an int or float in [low, high]."""
     high = min(high, _LARGEST_FLAG)
@@ -113,12 +146,24 @@ class HelpFormatter(argparse.RawDescriptionHelpFormatter):
         return text if silent else re.sub(r" \(default: .*", "", text) + " (default: %(default)s)"  # perhaps a preset's
 
 
-def as_words(argv: Argv, parser: argparse.ArgumentParser) -> list[str]:
-    """The words of a command. The keywords of `fit` become flags, so that they get the same presets and checks."""
-    if not isinstance(argv, Mapping):
-        return list(sys.argv[1:] if argv is None else argv)
+def given_flags(parser: argparse.ArgumentParser, argv: Argv) -> dict[str, Any]:
+    """The flags that a command gives. The keywords of `fit` become flags, so that they get the same checks."""
+    words = _as_words(argv, parser) if isinstance(argv, Mapping) else argv
+    unset = dict.fromkeys(["help", *vars(default_flags(parser))])  # so that argparse fills in no default
+    return {name: value for name, value in vars(parser.parse_args(words, Args(**unset))).items() if value is not None}
+
+
+def default_flags(parser: argparse.ArgumentParser) -> Args:
+    defaults = {}
+    for flag in (flag for flag in parser._actions if flag.dest != "help"):
+        convert: Any = flag.type if flag.type and isinstance(flag.default, str) else None  # as argparse does
+        defaults[flag.dest] = convert(flag.default) if convert else flag.default
+    return Args(**defaults, **{name: value for name, value in parser._defaults.items() if name not in defaults})
+
+
+def _as_words(keywords: Mapping[str, Any], parser: argparse.ArgumentParser) -> list[str]:
     actions, words = parser._option_string_actions, []
-    for keyword, value in argv.items():
+    for keyword, value in keywords.items():
         name = keyword.replace("_", "-")
         flag = f"--{name}"
         if flag not in actions or name == "help":

@@ -1,57 +1,41 @@
-"""A data set in folders: which are splits, and which are classes."""
+"""A data set in folders: its images, which folders are splits, and the folders below those."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
-from disentangled_io.base import Notes, UserError, listing
-from disentangled_io.decoding import load_files
-from disentangled_io.files import reading, script_of
+from disentangled_io.base import Notes, UserError, listing, reading, script_of
 from disentangled_io.images import IMAGE_SUFFIXES
-from disentangled_io.labels import Labels, likeness
-from disentangled_io.reader import Reader
-from disentangled_io.splits import ALL_ROLES, ROLES, Data, is_known
-from disentangled_io.tables import read_table, split_heading, table_labels, take_splits
+from disentangled_io.tables import Columns, likeness
 
+ROLES = dict(train="train", training="train", val="val", valid="val", validation="val", test="test", testing="test")
+# Alone, these further words would be no sign of a split. Beside "train" they are.
+ALL_ROLES = ROLES | dict(eval="val", evaluation="val", dev="val", validate="val", holdout="test", heldout="test")
+ALL_ROLES |= dict(trn="train", tst="test")
+UNLABELLED = ("unlabeled", "unlabelled")
 LITTER = {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
 _OUR_OUTPUT = re.compile(  # what would pass for images in a folder that one of our scripts wrote to
     r"(curves|neighbours|reconstructions|samples|traversals|tsne|maps|dimensions|contexts|filters)\.png"
     r"|(partition|transfer|maps|dimensions)_\d+\.png|tensorboard"
 )
-Classes = dict[str, list[str]]  # image files by the name of their class folder; "" for those that are in none
-
-
-def visible(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's entries in name order, without hidden files, the litter of operating systems, and our own output."""
-
-    def is_only_output(entry: os.DirEntry[str]) -> bool:
-        if not (entry.is_dir() and script_of(entry.path)):
-            return False
-        return not any(inner.is_dir() or inner.name.lower().endswith(IMAGE_SUFFIXES) for inner in _entries(entry.path))
-
-    kept = [entry for entry in _entries(folder) if not is_only_output(entry)]
-    return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))
-
-
-def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    with reading(folder), os.scandir(folder) as entries:
-        kept = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in LITTER]
-    return [entry for entry in kept if not _OUR_OUTPUT.fullmatch(entry.name)] if script_of(folder) else kept
+Home = tuple[str, ...]  # the folders on the way to an image
 
 
 def find_images(folder: Path | str, above: tuple[str, ...] = ()) -> list[str]:
-    """Every image file at any depth. Links are followed, but not in circles."""
-    here, found = os.path.realpath(folder), []
-    for entry in [] if here in above else visible(folder):
+    """Every image file at any depth, in name order, but for litter and our own pictures. Links may not go round."""
+    here, ours, found = os.path.realpath(folder), script_of(folder), []
+    with reading(folder), os.scandir(folder) as scan:
+        entries = [] if here in above else sorted(scan, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+    for entry in entries:
+        if entry.name[0] == "." or entry.name.lower() in LITTER or (ours and _OUR_OUTPUT.fullmatch(entry.name)):
+            continue
         if entry.is_dir():
             found += find_images(entry.path, (*above, here))
         elif entry.name.lower().endswith(IMAGE_SUFFIXES):
@@ -59,201 +43,119 @@ def find_images(folder: Path | str, above: tuple[str, ...] = ()) -> list[str]:
     return found
 
 
-def class_folders(folder: Path) -> dict[str, list[str]]:
-    """Image files by class name. Those that lie in `folder` itself come under the name ""."""
-    classes: Classes = {}
-    for entry in visible(folder):
-        if entry.is_dir() and (files := find_images(entry.path, (os.path.realpath(folder),))):
-            classes.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(files)
-        elif not entry.is_dir() and entry.name.lower().endswith(IMAGE_SUFFIXES):
-            classes.setdefault("", []).append(entry.path)
+def image_names(root: Path) -> list[str]:
+    """`find_images`, relative to `root`."""
+    start = len(os.path.join(root, ""))
+    return [path[start:].replace(os.sep, "/") for path in find_images(root)]
+
+
+def class_folders(root: Path) -> dict[str, list[str]]:
+    """Image files by the name of their folder in `root`. Those that lie in `root` itself come under the name ""."""
+    classes: dict[str, list[str]] = {}
+    for name in image_names(root):
+        classes.setdefault("".join(_home(name)[:1]), []).append(os.path.join(root, name))
     return classes
 
 
-def load_folder(root: Path, reader: Reader) -> Data:
-    """A flat folder, a folder per class, or either of those under train/, val/ and test/."""
-    folder, top = unwrap(root, ())
-    roles = _with_siblings(folder, top, split_folders(folder, top))
-    parts = find_parts(folder, top, roles, reader.notes)
-    paths, part_of, folders = flatten(root, parts)
-    if reader.label_table:
-        table = read_table(Path(reader.label_table).expanduser(), relative_names(paths, root), reader.notes)
-        part_of = take_splits(table, split_heading(table), part_of)
-        labels = table_labels(table, reader)
-    else:
-        if not reader.exact_labels:
-            _refuse_other_spellings(root, set(folders), set(parts["train"]))
-        labels = folder_labels(folders)
-    return load_labelled(root, paths, part_of, labels, reader)
+def read_folder(root: Path, names: list[str], notes: Notes) -> Columns:
+    """Any tree, or such trees under train/, val/ and test/. `names` are its `image_names`."""
+    homes = dict.fromkeys(map(_home, names))
+    wrapper = _wrapper(homes, root.name)
+    inner = _below(homes, wrapper)
+    roles = _split_folders(root.joinpath(*wrapper), inner)
+    starts = {wrapper: "train"}  # where each split's own folders begin
+    if roles:
+        starts = {(*wrapper, name): "train" for name in _tops(inner) if name.lower() in UNLABELLED}
+        classes = _classes(inner, roles["train"])
+        for part, name in roles.items():
+            starts[(*wrapper, name, *_wrapper(_below(inner, [name]), name, classes if part != "train" else ()))] = part
+
+    placed: dict[Home, tuple[str, Home]] = {}  # each home's split, and its folders below that
+    for start, part in starts.items():
+        for rest in _below(homes, start):
+            unlabelled = any(name.lower() in UNLABELLED for name in (*start[len(wrapper) :][:1], *rest[:1]))
+            placed[*start, *rest] = part, () if unlabelled else rest
+    if others := {"".join(home[len(wrapper) :][:1]) or "loose images" for home in homes if home not in placed}:
+        notes.add(f"Leaving out what lies beside the train and test folders: {listing(sorted(others))}.")
+
+    rows = [(name, *placed[home]) for name in names if (home := _home(name)) in placed]
+    if not any(part == "train" for _, part, _ in rows):
+        raise UserError(f"{root} holds no training images. Looked for {' '.join(IMAGE_SUFFIXES)}.")
+    first: dict[tuple[str, Home], int] = {}  # a class's images lie together, as do those of no class
+    places = [first.setdefault((part, rest[:1]), row) for row, (_, part, rest) in enumerate(rows)]
+    order = sorted(range(len(rows)), key=lambda row: (("val", "train", "test").index(rows[row][1]), places[row]))
+    source, parts, rests = zip(*(rows[row] for row in order), strict=True)
+    depths = range(max(map(len, rests)))
+    folders = [np.array(["".join(rest[depth : depth + 1]) for rest in rests]) for depth in depths]
+    return Columns(str(root), list(source), np.array(parts, "U5"), folders)
 
 
-def relative_names(paths: Sequence[str], root: Path) -> list[str]:
-    return [Path(path).relative_to(root).as_posix() for path in paths]
+def _home(name: str) -> Home:
+    return tuple(unicodedata.normalize("NFC", name).split("/")[:-1])
 
 
-def find_parts(folder: Path, top: Classes, roles: Mapping[str, str], notes: Notes) -> dict[str, Classes]:
-    """The classes of each of "train", "val" and "test". `roles` says which of the folders `top` each one is."""
-    if not roles:
-        _remark_on_lookalikes(folder, top, notes)
-        return {"train": top}
-    if others := [name or "loose images" for name in top if name not in roles.values()]:
-        notes.add(f"Leaving out what lies beside the train and test folders: {listing(others)}.")
-    _, train = unwrap(_folder_of(folder, top[roles["train"]]), ())
-    held_out = {part: _folder_of(folder, top[name]) for part, name in roles.items() if part != "train"}
-    return {"train": train} | {part: unwrap(path, train)[1] for part, path in held_out.items()}
+def _below(homes: Collection[Home], start: Collection[str]) -> set[Home]:
+    return {home[len(start) :] for home in homes if home[: len(start)] == tuple(start)}
 
 
-def _with_siblings(folder: Path, top: Classes, roles: dict[str, str]) -> dict[str, str]:
-    """A folder beside the training folder that has its class folders is a split too, and never a class."""
-    trains = [name for name in top if _role(name) == "train"]
-    train = roles.get("train") or min(trains, key=len, default=None)
-    if not train:
-        return roles
-    classes = set(unwrap(_folder_of(folder, top[train]), ())[1]) - {""}
-    for name in [name for name in top if name and name != train and name not in roles.values()]:
-        inside = unwrap(_folder_of(folder, top[name]), classes)[1]
-        has_its_classes = not set(map(likeness, classes)).isdisjoint(map(likeness, inside))
-        role = ALL_ROLES.get(re.sub("[^a-z]", "", name.lower())) or (_role(name) if has_its_classes else None)
-        if classes and role not in (None, "train", *roles):
-            roles = {**roles, "train": train, str(role): name}
-        elif has_its_classes:
-            raise UserError(
-                f"in {folder}, {name} has the class folders of {train}, so it is no class. If it is a split, "
-                "name it val or test. Otherwise move it away."
-            )
-    return roles
+def _tops(homes: Collection[Home]) -> list[str]:
+    return sorted({home[0] for home in homes if home})
 
 
-def _folder_of(parent: Path, files: Sequence[str]) -> Path:
-    """The folder in `parent` that holds `files`, as its name is spelled on the disk."""
-    return parent / Path(files[0]).relative_to(parent).parts[0]
+def _classes(homes: Collection[Home], name: str, known: Collection[str] = ()) -> list[str]:
+    """The folders in the split folder `name`."""
+    inner = _below(homes, [name])
+    return _tops(_below(inner, _wrapper(inner, name, known)))
 
 
-def unwrap(folder: Path, class_names: Iterable[str]) -> tuple[Path, Classes]:
-    """Step into a lone folder of folders, as unpacking an archive leaves, unless it is one of `class_names`."""
-    classes = class_folders(folder)
-    if len(classes) != 1 or "" in classes or set(classes) <= set(class_names):
-        return folder, classes
-    ((name, files),) = classes.items()
-    inner = _folder_of(folder, files)
-    if ROLES.get(name.lower()) in ("val", "test") and not class_names and name != folder.name:
-        return folder, classes  # held-out images never become the training set
-    if name == folder.name or any(Path(file).parent != inner for file in files):
-        return unwrap(inner, class_names)
-    return folder, classes
+def _wrapper(homes: Collection[Home], outer: str, classes: Collection[str] = ()) -> Home:
+    """The lone folders of folders that unpacking an archive leaves in `outer`. None is one of `classes`."""
+    if () in homes or len(tops := _tops(homes)) != 1 or tops[0] in classes:
+        return ()
+    name, inner = tops[0], _below(homes, tops)
+    held_out = ROLES.get(name.lower()) in ("val", "test") and not classes  # it never becomes the training set
+    return (name, *_wrapper(inner, name, classes)) if name == outer or (inner != {()} and not held_out) else ()
 
 
-def split_folders(folder: Path, top: Classes) -> dict[str, str]:
-    """Which of the folders `top` is "train", "val" and "test". It is empty if they are classes instead."""
-    exact = [name for name in top if name.lower() in ROLES]
-    named = exact if len(exact) > 1 else [name for name in top if _role(name)]
-    folders = [name for name in top if name]
+def _split_folders(folder: Path, homes: Collection[Home]) -> dict[str, str]:
+    """Which of the top folders is "train", "val" and "test". It is empty if they are classes instead."""
+    tops = [name for name in _tops(homes) if name.lower() not in UNLABELLED]
+    exact = [name for name in tops if name.lower() in ROLES]
+    named = exact if len(exact) > 1 else [name for name in tops if _role(name)]
     roles = {str(_role(name)): name for name in named}
-    if not exact and len(named) < 2:
-        return {}
 
     # Names such as seg_train and seg_test are splits if the rest of the names match, or the classes inside them do.
-    inside = [{entry.name for entry in visible(_folder_of(folder, top[name])) if entry.is_dir()} for name in named]
-    rests = {tuple(word for word in _words(name) if word not in ROLES) for name in named}
-    alike = len(rests) == 1 or bool(set.intersection(*inside))
-    if len(named) < len(folders) and not (alike and "train" in roles and len(named) > 1):
-        return {}  # "train" beside "boat" is a class, and so is "test tube"
-    if len(roles) < len(named):
+    rests = {tuple(word for word in words_of(name) if word not in ROLES) for name in named}
+    inside = Counter(inner for name in named for inner in _tops(_below(homes, [name])))
+    alike = len(rests) == 1 or len(named) in inside.values()
+    beside_classes = len(named) < len(tops) and not (alike and "train" in roles and len(named) > 1)
+    if beside_classes or not (exact or len(named) > 1):
+        roles = {}  # "train" beside "boat" is a class, and so is "test tube"
+    elif len(roles) < len(named):
         raise UserError(f"{folder} has two folders for one split ({listing(named)}). Keep one.")
-    if "train" not in roles:
+    elif "train" not in roles:
         raise UserError(f"{folder} has held-out images but no train folder. Add one, or name a folder inside it.")
-    if not alike:
-        raise UserError(
-            f"in {folder}, {listing(named)} could be splits or classes. If splits, name them train and test."
-        )
+    elif not alike:
+        raise UserError(f"in {folder}, {listing(named)} could be splits or classes. Name splits train and test.")
+
+    # A folder beside the training folder that has its class folders is a split too, and never a class.
+    train = roles.get("train") or min((name for name in tops if _role(name) == "train"), key=len, default="")
+    classes = _classes(homes, train)
+    for name in [name for name in tops if classes and name != train and name not in roles.values()]:
+        has_its_classes = not set(map(likeness, classes)).isdisjoint(map(likeness, _classes(homes, name, classes)))
+        role = ALL_ROLES.get("".join(words_of(name))) or (_role(name) if has_its_classes else None)
+        if role and role not in ("train", *roles):
+            roles |= {"train": train, role: name}
+        elif has_its_classes:
+            raise UserError(f"in {folder}, {name} has the class folders of {train}. Name it val or test, or move it.")
     return roles
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
 
 
 def _role(name: str) -> str | None:
     """The split that a name such as "Test", "seg_train" or "val2017" speaks of."""
-    roles = {ROLES[word] for word in _words(name) if word in ROLES}
+    roles = {ROLES[word] for word in words_of(name) if word in ROLES}
     return roles.pop() if len(roles) == 1 else None
-
-
-def _remark_on_lookalikes(folder: Path, classes: Classes, notes: Notes) -> None:
-    homes = [_folder_of(folder, files) for name, files in classes.items() if name]
-    inside = [sorted(entry.name for entry in visible(home) if entry.is_dir()) for home in homes[:10]]
-    if len(inside) > 1 and len(inside[0]) > 1 and all(names == inside[0] for names in inside):
-        notes.add(
-            f"{listing([home.name for home in homes], 3)} are taken as the classes, though each holds the folders "
-            f"{listing(inside[0], 3)}. If those are the classes, name the outer ones train and test, or use --labels."
-        )
-
-
-# ---- From labels onwards, class folders and tables are alike ---------------------------------------------------------
-
-
-def flatten(root: Path, parts: Mapping[str, Classes]) -> tuple[list[str], list[str], list[str]]:
-    """Each file's path, split and class folder."""
-    if not parts["train"]:
-        raise UserError(f"{root} holds no training images. Looked for {' '.join(IMAGE_SUFFIXES)}.")
-    rows = []
-    for part in sorted(parts, reverse=True):
-        rows += [(file, part, name) for name, files in parts[part].items() for file in files]
-    return [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
-
-
-def _refuse_other_spellings(root: Path, classes: set[str], trained: set[str]) -> None:
-    spelling = {likeness(name): name for name in trained if name}
-    for name in sorted(classes - trained - {""}):
-        if likeness(name) in spelling:
-            raise UserError(
-                f"in {root}, the held-out class {name!r} and the training class {spelling[likeness(name)]!r} may be "
-                "one label or two. Spell them one way, or pass --exact-labels to keep them apart."
-            )
-
-
-def folder_labels(folders: Sequence[str]) -> Labels:
-    names = sorted(set(folders) - {""})
-    number = {name: i for i, name in enumerate(names)}
-    return Labels({"class": np.array([number.get(name, -1) for name in folders])}, {"class": names})
-
-
-def load_labelled(
-    root: Path, paths: Sequence[str], part_of: Sequence[str], labels: Labels, reader: Reader, size: int | None = None
-) -> Data:
-    """Held-out files of which nothing is known are left unread."""
-    part, factors = np.array(part_of), dict(labels.factors)
-    if "class" in factors:
-        classes = factors["class"]
-        trained = set(classes[part == "train"]) - {-1}
-        for name in ("val", "test"):
-            if len(own := set(classes[part == name]) - {-1}) == 1 and not own & trained:  # as in test/unknown/
-                classes[part == name] = -1
-    known = np.zeros(len(paths), bool)
-    for column in factors.values():
-        known |= is_known(column)
-    if "class" in factors and len(trained) < 2:
-        del factors["class"]
-
-    if factors and (part == "val").any() and not (known[part == "val"].any() or reader.keep_unlabelled):
-        raise UserError(
-            f"the validation images of {reader.dataset} have no labels: they are in no training class. "
-            "Sort them into its class folders, or give every image's class with --labels."
-        )
-    wanted = known | (part == "train") | reader.keep_unlabelled
-    for name, count in Counter(part[~wanted]).items():
-        reader.notes.add(f"Leaving out {count} {name} image(s): they have no class to be scored on.")
-    if factors and (unlabelled := np.count_nonzero(wanted & ~known)):
-        reader.notes.add(f"{unlabelled} image(s) are in no training class, and count as unlabelled.")
-    kept = replace(labels, factors={name: column[wanted] for name, column in factors.items()})
-    return load_parts(root, list(itertools.compress(paths, wanted)), part[wanted], kept, reader, size)
-
-
-def load_parts(
-    root: Path, paths: Sequence[str], part: np.ndarray, labels: Labels, reader: Reader, size: int | None = None
-) -> Data:
-    whole = load_files(paths, labels.factors, reader, size)
-    assert whole.files
-    whole.files.root = os.path.abspath(root)
-    train, test, val = (whole.take(part[whole.rows] == name) for name in ("train", "test", "val"))
-    return Data(train, test, val, dict(labels.values), by_name=True, aliases=labels.aliases, spare=labels.spare)

@@ -5,26 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from disentangled_io.base import Args, listing, on_main, rank, say
-from disentangled_io.files import plain_path, write_csv
-from disentangled_io.plots import figure, show_images
-from disentangled_io.splits import Data, Split, is_known, to_float
+from disentangled_io.base import listing, no_formula, on_main, rank, say, write_csv
+from disentangled_io.data import Data, Split, is_known, to_float
+from disentangled_io.pictures import figure, show_images
 
-
-class _Run(Protocol):
-    """What is used here of a `common.Run`."""
-
-    args: Args
-    data: Data
-    out: Path
-    state: dict[str, Any]
-
+_Run = Any  # a common.Run, for its args, data, out and state
 
 # ---- In a trainer's run ----------------------------------------------------------------------------------------------
 
@@ -237,6 +228,6 @@ def write_partitions(out: Path, split: Split, subsets: Tensor, firmness: Tensor,
 
     def rows() -> Iterator[list[Any]]:
         for name, own, firm in zip(split.names(), subsets.long().numpy(), firmness.float().numpy(), strict=True):
-            yield [plain_path(name), *own, *("" if math.isnan(value) else f"{value:.4g}" for value in firm)]
+            yield [no_formula(name), *own, *("" if math.isnan(value) else f"{value:.4g}" for value in firm)]
 
     write_csv(out / "partitions.csv", header, rows())

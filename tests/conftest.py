@@ -75,6 +75,11 @@ def many_neighbours(monkeypatch):
 
 
 @pytest.fixture
+def short_probes(monkeypatch):
+    monkeypatch.setattr("eval_transfer.MIN_PROBE_STEPS", 0)
+
+
+@pytest.fixture
 def no_pictures():
     with without_pictures():
         yield

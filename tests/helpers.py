@@ -21,7 +21,6 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 import common
-from disentangled_io import older
 
 ROOT = Path(__file__).resolve().parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -80,7 +79,7 @@ def without_pictures():
     """Drawing takes most of a tiny run's time."""
     patches = ExitStack()
     partitions = ("disentangled_io.partitions.draw_sides", "disentangled_io.partitions._draw_subsets")
-    runs = ("disentangled_io.runs.plot_curves", "disentangled_io.runs.draw_neighbours")
+    runs = ("disentangled_io.pictures.plot_curves", "disentangled_io.pictures.draw_neighbours")
     codes = ("common.draw_maps", "common.draw_dimensions")
     for name in (*partitions, *runs, *codes, "common.report_chunks", "vaes.draw"):
         patches.enter_context(mock.patch(name, lambda *_, **__: {}))
@@ -185,13 +184,6 @@ def data_args(dataset, *flags):
 
 def load(dataset, *flags):
     return common.load_data(data_args(dataset, *flags))
-
-
-def as_then(folder, **flags):
-    """The data as they are read for resuming an older release's run of supervised.py."""
-    stored = common.read_run(folder, "supervised")
-    args = common.with_flags(stored.args, **flags)
-    return older.load_as_then(stored.saved, args, common.Reader.from_args(args, common.Notes()))
 
 
 def pixels(split):

@@ -51,7 +51,7 @@ def test_a_copy_and_each_edit_get_a_row_of_their_own(tiny):
 
     older = checkpoint("mine1")
     del older["origin"], older["settings"]["code"]
-    torch.save(older | {"format": 3}, "older.pt")
+    torch.save(older | {"format": 3, "dataset": None}, "older.pt")
     assert methods("mine0 older.pt", dataset=tiny) == {"my_ipirm": 2}
 
 

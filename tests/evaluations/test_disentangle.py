@@ -183,7 +183,7 @@ def test_seeds_of_a_method_share_a_row(tiny, capsys, no_pictures):
     assert [(r["method"], r["runs"]) for r in rows] == [
         ("vaes model=beta beta=4.0", "2"),
         ("vaes model=beta beta=2.0", "1"),
-        ("'=other.pt", "1"),
+        ("./=other.pt", "1"),
     ]
     values = [each["irs"] for each in results["runs"][:2]]
     assert (float(rows[0]["irs"]), float(rows[0]["irs_std"])) == pytest.approx(

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import tarfile
 from functools import cache
 from pathlib import Path, PureWindowsPath
 
@@ -11,13 +12,16 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+
+import common
+
+CIFAR_COLOURS, IMAGENET_COLOURS = common.COLOURS["cifar"], common.COLOURS["imagenet"]
 from helpers import build
 from torch import nn
 from torch.testing import assert_close
 
 import common
 import simclr_ipirm
-from disentangled_io.weights import CIFAR_COLOURS, IMAGENET_COLOURS
 
 
 @pytest.mark.parametrize(
@@ -148,6 +152,21 @@ def test_safetensors_and_the_hubs_normalisation(monkeypatch, capsys):
         common.load_encoder("hf:owner/other")
 
 
+def test_shortcut_keys_and_one_network_under_two_names():
+    net = resnet()
+    state = {key.replace("downsample", "shortcut"): value for key, value in net.state_dict().items()}
+    slow = {key: value + 1 for key, value in state.items()}
+    torch.save(under("a.net.", state) | under("a.online.net.", state) | under("a.target.net.", slow), "model.pth")
+    assert_opens_as("model.pth", net)
+
+
+def test_pytorch_s_first_format_is_named():
+    with tarfile.open("old.pt", "w") as tar:
+        tar.addfile(tarfile.TarInfo("storages"))
+    with pytest.raises(common.UserError, match="first format, a tar"):
+        common.load_encoder("old.pt")
+
+
 def test_nothing_is_left_random():
     state = resnet().state_dict()
     cases = {
@@ -155,7 +174,7 @@ def test_nothing_is_left_random():
         "Missing key.*layer4.1": {k: v for k, v in state.items() if not k.startswith("layer4.1")},
         "size mismatch for bn1.bias": state | {"bn1.bias": torch.ones(3)},
         "no ResNet": HEAD,
-        "several ResNets": {"one": state, "another": state},
+        "several ResNets": {"one": state, "another": {key: value + 1 for key, value in state.items()}},
         'Missing key.*"conv1': {  # lightly's ResNetGenerator, whose shortcuts and stem have other names
             key.replace("downsample", "shortcut"): value
             for key, value in under("backbone.", state).items()

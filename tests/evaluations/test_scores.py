@@ -66,10 +66,15 @@ def test_guessing_the_largest_class_scores_chance(capsys):
     assert "0.500 ± " in Path("scores/table.txt").read_text(encoding="utf-8")
 
 
-def test_top_5_is_printed_for_six_classes(capsys):
+@pytest.mark.parametrize("k", [19, 20])
+def test_top_5_is_printed_for_six_classes_and_for_knn_takes_20_neighbours(k, capsys, monkeypatch):
+    monkeypatch.setattr(common, "neighbours_for", lambda *_: k)
     np.savez("set.npz", images=noise(30), labels=np.arange(30) % 6)
-    run(SUPERVISED, "--dataset set.npz")
-    assert "knn_top5" in capsys.readouterr().out
+    trained, said = run(SUPERVISED, "--dataset set.npz --out run"), capsys.readouterr().out
+    assert "linear_top5" in said and ("knn_top5" in said) == (k == 20)
+    scores = [trained[f"{start}knn_top5"] for start in ("", "untrained_", "pixels_")]
+    scores.append(run(KNN, "--checkpoint run --dataset set.npz --out out")["knn_top5"])
+    assert [score is None for score in scores] == [k < 20] * 4
 
 
 # ---- kNN -------------------------------------------------------------------------------------------------------------
@@ -116,9 +121,9 @@ def test_a_trainer_and_the_evaluation_give_one_knn_score(command, parts, shape, 
     script, flags = command.split(maxsplit=1)
     votes, accuracies = [], common.accuracies
 
-    def noting_votes(scores, labels, name, groups):
+    def noting_votes(scores, labels, name, *rest):
         votes.extend([scores.argmax(1).tolist()] if name == "knn" else [])
-        return accuracies(scores, labels, name, groups)
+        return accuracies(scores, labels, name, *rest)
 
     monkeypatch.setattr(common, "accuracies", noting_votes)
     trained = run(script, "--dataset set --image-size 8 --epochs 1 --out run", flags)

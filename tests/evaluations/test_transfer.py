@@ -1,8 +1,6 @@
 """eval_transfer.py: its metrics, its many-shot protocols and its cache."""
 
 import itertools
-import shutil
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -11,36 +9,32 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import pasted, patterned, run, save_encoder, save_images
+from helpers import load, pasted, patterned, refused, run, save_encoder, save_images, write_stl10
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import GridSearchCV
+from sklearn.preprocessing import StandardScaler
 from torch.testing import assert_close
 
 import common
 import eval_transfer as transfer
-from disentangled_io.folders import find_images
-from disentangled_io.images import Framing
 
 
 def test_metrics_by_hand():
     transfer = pasted("eval_transfer")
-    scores, labels = torch.eye(2)[[0, 0, 0, 0]], torch.tensor([0, 0, 0, 1])
-    assert (transfer.measure(scores, labels, "top1"), transfer.measure(scores, labels, "mean_per_class")) == (0.75, 0.5)
     truth = torch.tensor([True, False, True, False, False, True])  # precision 1, 2/3 and 1/2 at recall 1/3, 2/3 and 1
     assert transfer.average_precision(-torch.arange(6.0), truth) == pytest.approx((4 + 3 * 2 / 3 + 4 / 2) / 11)
     assert transfer.average_precision(torch.zeros(6), truth) == 0.5
 
 
-def test_the_pasted_knn_matches_its_formula():
+def test_knn_matches_its_formula():
     train, labels, test = torch.randn(300, 5), torch.arange(300) % 3, torch.randn(4, 5)
     expected = torch.zeros(4, 3)
     for i, row in enumerate(test):
         cosine = F.cosine_similarity(train, row[None])
         for j in cosine.argsort(descending=True)[:200]:
             expected[i, labels[j]] += (cosine[j] / 0.5).exp()
-    scores = pasted("eval_transfer").knn_probe(train, labels, test, 3, temperature=0.5)
+    scores = common.knn_scores(train, labels, test, 3, k=200, tau=0.5)
     assert_close(F.normalize(scores, p=1), F.normalize(expected, p=1))
-    assert_close(transfer.knn_probe(train, labels, test, 3), common.knn_scores(train, labels, test, 3, k=200))
 
 
 def test_the_knn_temperature_decides_between_a_near_few_and_a_far_many(monkeypatch):
@@ -64,7 +58,7 @@ def test_the_pasted_search_takes_any_solver():
         return torch.eye(3, 2) * (1 if 0.05 < l2 * rows < 20 else -1)
 
     train, val = (block.Labelled(torch.eye(2).repeat(n, 1), torch.arange(2).repeat(n)) for n in (3, 1))
-    _, w = block.select_and_refit(train, val, fit, "top1")
+    _, w = block.select_and_refit(train, val, fit, lambda scores, y: (scores.argmax(1) == y).float().mean())
     assert w == pytest.approx(10**-1.25)
     np.testing.assert_allclose(calls, [*((6, w) for w in np.logspace(5, -6, 45)), (8, w)])
 
@@ -102,11 +96,13 @@ def test_a_pasted_recipe_matches_its_update_rule(name):
     "flags, recipe",
     [("--probe adam", "adam"), ("--probe sgd", "sgd"), ("--probe lars", "lars"), ("--protocol finetune", "finetune")],
 )
-def test_the_flags_choose_the_recipe_and_only_finetuning_moves_an_encoder(flags, recipe, tiny, monkeypatch):
+def test_the_flags_choose_the_recipe_and_only_finetuning_moves_an_encoder(
+    flags, recipe, tiny, monkeypatch, short_probes
+):
     sizes = "--lr 0.1 --weight-decay 0.01 --epochs 2 --batch-size 10 --steps 3 --image-size 16"
     before = common.load_encoder(save_encoder("encoder.pt", "convnet")).state_dict()
     monkeypatch.setattr(transfer, "train_by_recipe", spy := mock.Mock(wraps=transfer.train_by_recipe))
-    monkeypatch.setattr(transfer, "measure", measure := mock.Mock(wraps=transfer.measure))
+    monkeypatch.setattr(common, "accuracies", measure := mock.Mock(wraps=common.accuracies))
     monkeypatch.setattr(transfer, "evaluate", evaluate := mock.Mock(wraps=transfer.evaluate))
     run("eval_transfer --checkpoint encoder.pt --augment crop --dataset", tiny, flags, sizes)
     assert measure.call_args.args[0].shape == (12, 3)
@@ -123,7 +119,9 @@ def test_the_flags_choose_the_recipe_and_only_finetuning_moves_an_encoder(flags,
 def logistic_probe(x, y):
     """Test scores and the chosen w, from the features and labels of the train, validation and test images."""
     parts = [transfer.Labelled(features.clone(), labels) for features, labels in zip(x, y, strict=True)]
-    task = SimpleNamespace(train=0, val=1, test=2, encode=parts.__getitem__, metric="top1")
+    task = SimpleNamespace(
+        train=0, val=1, test=2, encode=parts.__getitem__, measure=lambda scores, y: (scores.argmax(1) == y).sum()
+    )
     task.data = SimpleNamespace(classes=list("abc"))
     return transfer._run_logistic(task)
 
@@ -139,45 +137,54 @@ def test_the_strength_is_chosen_on_validation_and_refitted_on_both():
     assert logistic_probe(x, [*y[:2], y[2].roll(1)])[1] == w
 
 
-def test_the_logistic_probe_fits_on_the_very_features_that_were_extracted(tiny, monkeypatch):
+def test_the_logistic_probe_fits_on_the_very_features_that_were_extracted(monkeypatch):
     extracted, extract = [], common.features
     monkeypatch.setattr(common, "features", lambda *a, **k: extracted.append(extract(*a, **k)) or extracted[-1])
     monkeypatch.setattr(common, "fit_logistic", fit := mock.Mock(wraps=common.fit_logistic))
     monkeypatch.setattr(transfer, "_STRENGTHS", [1.0])
-    monkeypatch.setattr(transfer, "_SMALL", 0)
-    start = "eval_transfer --dataset", tiny, "--checkpoint", save_encoder("encoder.pt")
+    write_stl10("data")
+    start = "eval_transfer --dataset stl10", "--checkpoint", save_encoder("encoder.pt")
     first = run(*start, "--out first")
     train, val, _ = (x.data_ptr() for x in extracted)
     assert [[x.data_ptr() for x in call.args[0]] for call in fit.call_args_list] == [[train], [train, val]]
 
     # They are centred in place, which must not reach the cache.
     assert run(*start, "--out second") == first and len(extracted) == 3
-    assert all(np.abs(np.load(path).mean(0)).max() > 0.01 for path in Path("cache").glob("features-*.npy"))
+    assert all(np.abs(np.load(path).mean(0)).max() > 0.01 for path in Path("cache").glob("*/features.npy"))
 
 
-def test_cross_validation_matches_scikit_learn_in_any_order():
-    y = torch.arange(60) % 3
-    x = torch.randn(60, 20) + 1.5 * torch.eye(20)[y]
-    fit, order = partial(common.fit_logistic, classes=3), torch.randperm(60)
-    block = pasted("eval_transfer")
-    weights, w = block.cross_validate_and_refit(block.Labelled(x, y), fit)
-    assert block.cross_validate_and_refit(block.Labelled(x[order], y[order]), fit)[1] == w
-    np.testing.assert_allclose(weights[:-1].T, LogisticRegression(C=1 / w, tol=1e-8).fit(x, y).coef_, atol=5e-3)
-    theirs = [cross_val_score(LogisticRegression(C=c / w), x, y, scoring="neg_log_loss").mean() for c in (1, 0.02, 50)]
-    assert np.argmax(theirs) == 0
+def test_the_probe_for_own_data_chooses_c_as_scikit_learn_does():
+    y = torch.arange(90) % 3
+    x, test = torch.randn(90, 20) + 1.5 * torch.eye(20)[y], torch.randn(9, 20)
+    known = common.Split.of(patterned(y), {"class": y})
+    known.groups = np.arange(90) // 6
+    scores, c = common.tuned_linear_scores(x, [known], test, common.Data(known, None, None, {"class": "abc"}, "class"))
+
+    held, scaler = common.validation_folds([known], "class"), StandardScaler().fit(x)
+    assert (held.sum(1) == 1).all() and (held.reshape(15, 6, 5).std(1) == 0).all() and held.shape[1] == 5
+    options = dict(cv=[(np.flatnonzero(~fold), np.flatnonzero(fold)) for fold in held.T], scoring="neg_log_loss")
+    search = GridSearchCV(LogisticRegression(tol=1e-8), {"C": np.logspace(-4, 2, 7)}, **options)
+    search.fit(scaler.transform(x), y)
+    assert c == pytest.approx(search.best_params_["C"])
+    np.testing.assert_allclose(scores.softmax(1), search.predict_proba(scaler.transform(test)), atol=5e-3)
 
 
-@pytest.mark.parametrize("dataset, cross_validated", [("set", True), ("cifar10 --data-dir .", False)])
-def test_only_a_small_set_of_the_user_s_is_cross_validated_and_names_do_not_count(dataset, cross_validated, capsys):
-    for seed, home in enumerate(("train/a", "train/b", "test/a", "test/b")):
-        save_images(f"set/{home}", np.random.default_rng(seed).integers(0, 250, (15, 16, 16), np.uint8) + seed % 2 * 5)
-    shutil.copytree("set", "cifar10")
-    start = "eval_transfer --checkpoint", save_encoder("e.pt"), "--dataset", dataset
-    first = run(*start, "--out first")
-    assert ("cross-validation" in capsys.readouterr().out) == cross_validated
+@pytest.mark.parametrize("parts", [("train", "test"), ("train", "val", "test")])
+def test_a_trainer_and_the_evaluation_give_one_linear_score_whatever_the_names(parts, no_pictures):
+    for seed, home in enumerate(f"{part}/{name}" for part in parts for name in "ab"):
+        save_images(f"set/{home}", np.random.default_rng(seed).integers(0, 250, (40, 16, 16), np.uint8) + seed % 2 * 5)
+    trained = run("simclr_ipirm --arch mlp --partition none --epochs 1 --dataset set --out run")
+    first = run("eval_transfer --checkpoint run --dataset set --out first")
+    assert 0.3 < first["accuracy"] == trained["linear_mean_per_class"] < 1
     for path in list(Path("set").rglob("*.png")):
         path.rename(path.with_name(f"{path.stem[::-1]}.PNG"))
-    assert run(*start, "--out second") == first
+    assert run("eval_transfer --checkpoint run --dataset set --out second") == first
+
+
+def test_a_recipe_with_too_few_steps_is_refused_and_the_epochs_that_it_names_fit(tiny):
+    command = "eval_transfer --probe lars --checkpoint", save_encoder("e.pt", dim=32), "--dataset", tiny
+    assert "90 steps on 37 images" in refused(*command) and "--epochs 500" in refused(*command, "--epochs 499")
+    assert run(*command, "--epochs 500 --out run")["accuracy"] > 0.9
 
 
 def test_lars_matches_its_formula():
@@ -201,7 +208,7 @@ def test_lars_matches_its_formula():
         "--protocol ifsl --ways 3 --queries 5 --episodes 20",
     ],
 )
-def test_every_protocol_solves_an_easy_problem(flags, tiny):
+def test_every_protocol_solves_an_easy_problem(flags, tiny, short_probes):
     results = run(
         "eval_transfer --checkpoint", save_encoder("encoder.pt", dim=32), "--dataset", tiny, flags, "--out run"
     )
@@ -250,12 +257,12 @@ def test_the_cache_is_used_and_never_stale(storage, monkeypatch):
 
 
 def test_the_cache_follows_the_white_point_of_streamed_files():
-    save_images("set", np.full((2, 16, 16), 1000, np.uint16))
+    save_images("set", np.arange(0, 4096, 8, np.uint16).reshape(2, 16, 16))
     encoder = common.load_encoder(save_encoder("encoder.pt"))
     args = transfer.parse_args("--checkpoint x --dataset x --image-size 16 --workers 0".split())
     for white in (4095, 65535):
-        split = common.Split.of(common.ImageFiles(find_images("set"), 16, Framing(), {"I": white}, always_white=False))
-        assert_close(common.feature_cache(encoder, 1.0, args)(split), common.features(encoder, split, args))
+        split = load("set", "--cache-gb 0 --white-point", white).train
+        assert_close(common.cached_features(encoder, split, args, 1.0), common.features(encoder, split, args))
 
 
 def test_several_data_sets_give_one_table(tiny):
@@ -264,13 +271,13 @@ def test_several_data_sets_give_one_table(tiny):
     )
     each = [result["accuracy"] for result in results["datasets"].values()]
     assert each[0] != each[1] and results["accuracy"] == pytest.approx(np.mean(each))
-    assert Path("run/table.txt").read_text().splitlines()[-2].split() == ["average", f"{np.mean(each):.3f}"]
+    assert Path("run/table.txt").read_text().splitlines()[1].endswith(f"{np.mean(each):.3f}")
 
 
 def test_several_labels_per_image_are_each_a_problem_of_two_classes():
     train, test, labels = torch.randn(300, 5), torch.randn(9, 5), torch.rand(300, 3) < 0.4
     votes = torch.stack([common.knn_scores(train, column.long(), test, 2, k=200) for column in labels.T], 1)
-    assert_close(transfer.knn_probe(train, labels, test, 3), votes[:, :, 1] / votes.sum(2))
+    assert_close(common.knn_scores(train, labels, test, 3, k=200), votes[:, :, 1] / votes.sum(2))
     weights = common.fit_logistic(train, labels, 3, 1 / 300, criterion=transfer.class_loss)
     theirs = [LogisticRegression(tol=1e-8).fit(train, column).coef_[0] for column in labels.T]
     np.testing.assert_allclose(weights[:-1].T, theirs, atol=2e-3)

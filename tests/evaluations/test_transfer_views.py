@@ -13,6 +13,8 @@ from torch import nn
 import common
 import eval_transfer as transfer
 
+pytestmark = pytest.mark.usefixtures("short_probes")
+
 AUTHORS = common.Augment(32, crop_area=0.08, flip=0.5, jitter=0.8, grey=0.2, blur=0.5)
 
 

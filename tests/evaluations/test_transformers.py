@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -36,6 +37,10 @@ def hub(monkeypatch):
 
     def download(repository, name):
         asked.append(name)
+        if Path(repository).is_dir() and not Path(repository, name).exists():
+            raise pytest.importorskip("huggingface_hub.errors").RemoteEntryNotFoundError(
+                name, response=mock.MagicMock()
+            )
         return str(Path(repository, name).resolve(strict=True))
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
@@ -143,7 +148,9 @@ def test_a_saved_folder_opens_as_the_hub_s_copy_does():
     x = torch.rand(2, 3, 32, 32)
     assert torch.equal(common.load_encoder(folder)(x), common.load_encoder("hf:made/vit")(x))
     (folder / "model.safetensors").rename(folder / "model.safetensors.index.json")
-    assert "several shards" in refused("embed --dataset cdigits --checkpoint hf:made/vit")
+    assert "no model.safetensors. Its weights are pickled" in refused(
+        "embed --dataset cdigits --checkpoint hf:made/vit"
+    )
     edit(folder / "config.json", model_type="resnet")
     assert "is a resnet of transformers" in refused("embed --dataset cdigits --checkpoint hf:made/vit")
     edit(folder / "config.json", model_type="vit")

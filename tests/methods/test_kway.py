@@ -138,7 +138,7 @@ def test_a_run_keeps_and_draws_its_partitions_and_takes_its_batches_from_them():
     flags = "--dataset data.npz --jitter 0 --grey 0 --epochs 6 --partition-start 1 --partition-every 3"
     with (
         mock.patch.object(common, "batches", wraps=common.batches) as batches,
-        mock.patch("disentangled_io.runs.plot_curves"),
+        mock.patch("disentangled_io.pictures.plot_curves"),
     ):
         results = run(SMALL, flags, "--batch-size 12 --out run")
     state = checkpoint("run")["state"]

@@ -33,7 +33,7 @@ def prose(page):
 
 
 def test_the_commands_parse(monkeypatch):
-    monkeypatch.setattr("disentangled_io.checkpoints.inherited_defaults", lambda _: {})  # it would open each --init
+    monkeypatch.setattr("disentangled_io.runs.inherited_defaults", lambda _: {})  # it would open each --init
     text = "\n".join(re.sub(r"\\+\n *", "", read(page)) for page in [*PAGES, *ROOT.glob("*.py")])
     commands = re.findall(r"(?:python|torchrun[^\n`|]*?) (\w+)\.py((?: [^\s`|#]+)*)", text)
     commands += re.findall(r"\| `(\w+)\.py( [^`]+)` \|", read(ROOT / "docs/papers.md"))

@@ -26,6 +26,9 @@ def imports(path):
     nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {"." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module == "disentangled_io":
+            imported = imported - {node.module} | {f"{node.module}.{alias.name}" for alias in node.names}
     return {module for module in imported if module.split(".")[0] in {*OURS, ""}}
 
 

@@ -15,14 +15,19 @@ import numpy as np
 import pytest
 from helpers import load, patterned, refused, run, save_images
 
-from disentangled_io.datasets import SOURCES
-from disentangled_io.downloads import download
-from disentangled_io.files import cache_entry, cached_images
+from disentangled_io.base import cache_entry, cached_images
+from disentangled_io.named import SOURCES, download
+
+
+@pytest.fixture
+def tiny():
+    np.savez("tiny.npz", imgs=patterned(range(46))[..., 0], latents_classes=np.arange(46 * 6).reshape(46, 6) % 5)
+    return Path("tiny.npz")
 
 
 @pytest.fixture
 def server(tiny, monkeypatch):
-    """Serves the tiny data set as dSprites, in the way that `server.fault` says."""
+    """Serves a tiny dSprites, in the way that `server.fault` says."""
     body = tiny.read_bytes()
 
     class Handler(BaseHTTPRequestHandler):
@@ -50,7 +55,7 @@ def server(tiny, monkeypatch):
     "fault, message", [("cut", "broke off"), ("altered", "checksum"), ("missing", "404"), ("stalled", "timed out")]
 )
 def test_a_failed_download_leaves_nothing_and_can_be_retried(server, fault, message, tiny, monkeypatch):
-    monkeypatch.setattr("disentangled_io.downloads.STALLED", 0.5 if fault == "stalled" else 60)
+    monkeypatch.setattr("disentangled_io.named.STALLED", 0.5 if fault == "stalled" else 60)
     server.fault = fault
     said = refused("vaes --dataset dsprites")
     assert message in said and f"{server.url} yourself and put it in data" in said
@@ -79,7 +84,7 @@ def test_offline_the_message_says_what_to_put_where():
 def test_the_cache_is_built_once_and_never_half():
     images, builds = patterned(range(6)), []
 
-    def blocks():
+    def blocks(_):
         builds.append(1)
         yield images[:3]
         time.sleep(0.05)
@@ -99,7 +104,7 @@ def test_a_folders_new_entry_replaces_its_old_one_unless_that_is_in_use():
         save_images(f"photos/{count}", patterned(range(count), seed=count))
         data = load("photos", *flags)
         gc.collect()
-        return len(list(Path("cache").glob("*.uint8"))), data
+        return len(list(Path("cache").glob("*/*.uint8"))), data
 
     count, in_use = entries_after(5)
     assert count == 1 and entries_after(6)[0] == 2 and len(in_use.train.images()) == len(in_use.train)
@@ -124,7 +129,7 @@ def test_waiting_for_a_lock_prints_a_line(monkeypatch):
         assert waiting.result() == "entered"
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, 524])
 def test_a_killed_job_resumes_where_there_are_no_locks(code, monkeypatch, capsys, no_pictures):
     def flock(*_):
         raise OSError(code, os.strerror(code))
@@ -135,7 +140,34 @@ def test_a_killed_job_resumes_where_there_are_no_locks(code, monkeypatch, capsys
     run(command, 1)
     for lock in [Path("run/run.lock"), *Path("cache").glob("*.lock")]:
         lock.write_text("4242\nanother-node\n")  # as filelock's fallback leaves them
-    Path("run/.checkpoint.pt.0123.partial").touch()
+    dead, live = Path("run/.checkpoint.pt.0123.partial"), Path("run/.checkpoint.pt.4567.partial")
+    dead.touch(), live.touch(), os.utime(dead, (0, 0))
     run(command, 2)
     said = capsys.readouterr().out
-    assert "has no locks" in said and "epoch 2/2" in said and not list(Path("run").glob(".*partial"))
+    assert "has no locks" in said and "epoch 2/2" in said and list(Path("run").glob(".*partial")) == [live]
+
+
+def test_only_a_stale_partial_of_the_cache_is_deleted():
+    for name in ("dead", "live"):
+        Path(f"cache/.key.{name}.partial/inner").mkdir(parents=True)
+        for path in [*Path("cache").glob(f".key.{name}.partial"), Path("cache/.key.dead.partial/inner")]:
+            os.utime(path, (0, 0))
+    cached_images("key", lambda _: [patterned([0])])
+    assert [path.name for path in Path("cache").glob(".*")] == [".key.live.partial"]
+
+
+@pytest.mark.parametrize("damage", [lambda content: content[: len(content) // 2], lambda content: content[::-1], None])
+def test_a_damaged_cache_entry_of_any_kind_is_rebuilt(damage, no_pictures):
+    for label in range(2):
+        save_images(f"photos/{label}", patterned([label] * 10, seed=label))
+    commands = "supervised --arch mlp --epochs 1", "eval_transfer --protocol knn --checkpoint supervised-0"
+
+    def results(turn):
+        return [run(command, "--dataset photos --out", f"{command.split()[0]}-{turn}") for command in commands]
+
+    first, files = results(0), list(Path("cache").glob("*/[!.]*"))
+    assert {path.suffix for path in files} == {".json", ".npz", ".npy", ".uint8"}
+    for turn, suffix in enumerate(sorted({path.suffix for path in files}), 1):
+        for path in [path for path in files if path.suffix == suffix]:
+            path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+        assert results(turn) == first

@@ -85,7 +85,7 @@ def test_test_classes_are_matched_by_name(train, test, capsys):
     assert data.test.factors["class"].tolist() == [2, 2] and pixels(data.test)[..., 2].min() >= 150
     assert "no class wasp" in capsys.readouterr().out
     save_images(f"set/{test}/Bee", patterned([1], seed=2))
-    assert "'Bee' and the training class 'bee' may be one label or two" in refused("vaes --dataset set")
+    assert "'Bee' and 'bee' may be one label or two" in refused("vaes --dataset set")
 
 
 def test_a_flat_folder_smaller_than_a_batch_trains_without_probes(capsys):
@@ -126,7 +126,7 @@ def test_decoding_in_workers_trains_to_the_same_weights():
     start = "simclr_ipirm --dataset set --arch mlp --epochs 2 --batch-size 8 --partition none --out"
     run(start, "cached")
     run(start, "streamed --cache-gb 0 --workers 2")
-    assert isinstance(load("set", "--cache-gb 0").train.store, common.ImageFiles)
+    assert load("set", "--cache-gb 0").train.store.streamed
     assert_same_training("cached", "streamed")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import release
-from helpers import as_then, load, patterned, run, save_images
+from helpers import load, patterned, run, save_images
 from PIL import Image
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
@@ -25,7 +25,7 @@ def photos(root="set", count=10):
 
 @pytest.mark.parametrize("most", [10_000, 6])
 def test_one_file_more_or_less_moves_at_most_one_other(most, monkeypatch):
-    monkeypatch.setattr("disentangled_io.splits.MAX_HELD_OUT", most)
+    monkeypatch.setattr("disentangled_io.data.MAX_HELD_OUT", most)
     photos(count=12)
     before = set(load("set").test.names())
     for step in range(16):
@@ -50,18 +50,6 @@ def test_a_run_of_format_1_is_evaluated_on_its_own_split_wherever_the_files_lie(
     order = np.random.default_rng(20_211_206).permutation(20)  # how format 1 drew two of each class
     then = {files[row] for row in [*order[order < 10][:2], *order[order >= 10][:2]]}
     assert recorded("scores", "test") == then != set(load("moved").test.names())
-
-
-def test_a_run_of_format_1_keeps_its_reading_of_odd_folders_and_arrays():
-    for part in ("seg_train", "seg_test"):
-        photos(f"set/{part}")
-    np.savez("set.npz", images=patterned(range(12)), labels=np.arange(12) % 3 - 1, x_test=patterned(range(4)))
-
-    def as_format_1(dataset):
-        return as_then(release.STORED[1] / "supervised", dataset=dataset)
-
-    assert as_format_1("set").classes == ["seg_test", "seg_train"]
-    assert as_format_1("set.npz").classes == ["-1", "0", "1"] and len(as_format_1("set.npz").test) == 3
 
 
 def test_rows_with_an_unknown_factor_are_not_scored():

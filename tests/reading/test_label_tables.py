@@ -91,11 +91,11 @@ def test_a_table_as_people_save_it_gives_the_clean_result(variant):
         (text().replace("Oslo", "?", 1), "'?' may be a value or may mean unknown"),
         (text([*ROWS, ["000", "light", "Oslo", "1"]]), "lines 2 and 14 of labels.csv disagree about 000.png"),
         (text().replace("Oslo", '"Oslo', 1), "Close its quotes"),
-        (text([[row[0], row[3]] for row in ROWS], ["file", "age"]), "continuous"),
+        (text([[row[0], row[3]] for row in ROWS], ["file", "label"]), "continuous"),
         (text([[row[0], f"m{row[0]}"] for row in ROWS], ["file", "mask"]), "holds file names"),
         (text(column(3, lambda cell: cell + "00"), delimiter=";"), "decimals or thousands"),
         (text(column(1, lambda cell: "7.123E+17")), "has been rounded"),
-        (text([[*row, "fold 1"] for row in ROWS], [*HEADER, "split"]), "line 2 of labels.csv has the split 'fold 1'"),
+        (text([[*row, "fold 1"] for row in ROWS], [*HEADER, "split"]), "'split' of labels.csv has the split 'fold 1'"),
     ],
 )
 def test_an_unclear_table_is_refused_by_its_cause(content, cause):
@@ -108,7 +108,7 @@ def test_what_is_left_over_is_counted_and_named(capsys):
     said = capsys.readouterr().out
     assert "1 row(s) of labels.csv name no file, and are left out: gone.png" in said
     assert "1 row(s) of labels.csv are duplicates, and count once: 002.png" in said
-    assert "2 file(s) have no row in labels.csv, and are unlabelled: 000.png, 001.png" in said
+    assert "2 file(s) have no row in labels.csv: 000.png, 001.png" in said
     assert found["000.png"][:2] == [None, None] and np.isnan(found["000.png"][2])
 
 
@@ -175,14 +175,14 @@ ONE_HOT = ["1,0,0,0", "0,1,0,0", "0,0,1,0", "0,0,0,1"]
         ("file,size", ["1", "1.0", "01", "2"], "--exact-labels", ["1", "1.0", "01", "2"], ""),
         ("file,mood", ["-1", "0", "1", "2"], "", [None, "0", "1", "2"], "-1 means unlabelled"),
         ("file,mood", ["-1", "0", "1", "2"], "--exact-labels", ["-1", "0", "1", "2"], ""),
-        ("file,ant,bee,fly,moth", ONE_HOT, "", INSECTS, "those are the classes"),
-        ("file,ant,bee,fly,moth,blurred", [f"{row},1" for row in ONE_HOT], "", INSECTS, "those are the classes"),
-        ("file,ant,bee,fly,moth", ONE_HOT, "--label bee", list("0100"), "those are the classes"),
-        ("file,wings,sting", ["0,0", "1,1", "1,0", "1,0"], "", list("0111"), "The class is the column 'wings'"),
+        ("file,ant,bee,fly,moth", ONE_HOT, "", INSECTS, ""),
+        ("file,ant,bee,fly,moth,blurred", [f"{row},1" for row in ONE_HOT], "", INSECTS, ""),
+        ("file,ant,bee,fly,moth", ONE_HOT, "--label bee --group none", list("0100"), ""),
+        ("file,wings,sting", ["0,0", "1,1", "1,0", "1,0"], "--label wings", list("0111"), ""),
         ("file,wasp", ["other", "wasp"] * 2, "", ["other", "wasp"] * 2, ""),
         ("file,label,note", [f'{name},"blurred,\nand dark"' for name in INSECTS], "", INSECTS, ""),
         ("file,garden,class", [f"north,{name}" for name in INSECTS], "", INSECTS, ""),
-        ("image,patient,view", [f"{i},x" for i in range(4)], "", list("0123"), "The class is the column 'patient'"),
+        ("image,patient,view", [f"{i},x" for i in range(4)], "--label patient", list("0123"), ""),
         ("file,angle", ["E+20", "E-20", "E+45", "E-45"], "", ["E+20", "E-20", "E+45", "E-45"], ""),
         (
             "file,label,split",

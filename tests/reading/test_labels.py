@@ -68,7 +68,7 @@ def test_labels_that_only_look_odd_are_classes(cells, read):
 def test_yale_b_has_its_64_lightings(real):
     lines = real("faces/yale_b_labels.csv").read_text().splitlines()[1:]
     cells = np.array([line.split(",")[2] for line in lines])
-    assert len(common.read_column(cells, "lighting", "", common.Reader("", common.Notes()))[1]) == 64
+    assert len(common.read_column(cells, "", common.Reader("", common.Notes()))[1]) == 64
 
 
 @pytest.mark.parametrize("unknown", ["NA", "NaN", "n/a", "#N/A", "#DIV/0!", "#NAME?", "#¡VALOR!"])
@@ -100,10 +100,10 @@ def test_lists_of_labels_are_refused(cells, read):
     [
         ("file,site,Label", "@,{site},{kind}"),
         ("site,labels,file", "{site},{kind},@"),
-        ("kind,site,file", "{kind},{site},@"),
+        ("kind,file", "{kind},@"),
         ("id,file,kind", "{i}0,@,{kind}"),
         ("file,ID,kind", "@,{i}0,{kind}"),
-        ("lesion_id,image_id,dx,site", "L{site},@,{kind},{site}"),
+        ("url,image_id,dx,age", "u{i},@,{kind},{i}.5"),
         ("patient,image,finding", "P{site},@,{kind}"),
     ],
 )
@@ -113,7 +113,7 @@ def test_the_class_and_the_files_are_found_wherever_they_stand(header, row):
 
 
 def test_a_class_that_may_stand_on_either_side_of_the_files_is_not_guessed():
-    with pytest.raises(common.UserError, match="may be age or finding"):
+    with pytest.raises(common.UserError, match="any of age, finding"):
         table("age,file,finding", lambda i: f"{i % 5},@,{i % 2}")
     assert table("age,file,finding", lambda i: f"{i % 5},@,{i % 2}", "--label finding").classes == ["0", "1"]
 
@@ -127,9 +127,9 @@ def test_a_column_of_splits_is_the_split_under_any_heading(heading, held_out):
 
 
 def test_a_split_column_with_another_word_is_refused_and_never_trained_on():
-    with pytest.raises(common.UserError, match="has the split 'trainval'"):
+    with pytest.raises(common.UserError, match="'set' .*test, trainval. may be a split"):
         table("file,label,set", lambda i: f"@,{i % 2},{'trainval' if i < 30 else 'test'}")
-    with pytest.raises(common.UserError, match="has the split 'fit'.* 'stage' is no split"):
+    with pytest.raises(common.UserError, match="'stage' .* may be a split"):
         table("file,label,stage", lambda i: f"@,{i % 2},{'fit' if i < 30 else 'test'}")
 
 
@@ -182,7 +182,7 @@ def test_group_names_any_other_column():
 
 def test_subjects_are_a_group_unless_they_are_what_is_predicted():
     faces = "file,subject,light", lambda i: f"@,S{i // 4},{i % 4}"
-    assert len(on_both_sides(table(*faces))) == 10
+    assert len(on_both_sides(table(*faces, "--label subject"))) == 10
     by_light = table(*faces, "--label light")
     assert len(by_light.test) == 8 and not on_both_sides(by_light)
 

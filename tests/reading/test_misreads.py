@@ -95,14 +95,16 @@ def test_outer_folders_that_hold_the_same_folders_get_a_notice(capsys):
     classes("set/monday")
     classes("set/friday")
     assert (
-        load("set").classes == ["friday", "monday"] and "each holds the folders dark, light" in capsys.readouterr().out
+        load("set").classes == ["friday", "monday"] and "Each class folder holds dark, light" in capsys.readouterr().out
     )
 
 
 def test_held_out_images_without_labels(capsys):
     classes("set/train", inner="images")
     save_images("set/test", noise(60))
-    assert len(load("set").test) == 2 and "Leaving out 4 test image(s): they have no class" in capsys.readouterr().out
+    assert (
+        len(load("set").test) == 2 and "Leaving out 4 held-out image(s): they have no class" in capsys.readouterr().out
+    )
     save_images("set/val/images", noise(60))
     message = refused("simclr_ipirm --dataset set")
     assert "validation images of set have no labels" in message and "--labels" in message
@@ -118,7 +120,7 @@ def test_deep_files_share_one_white_point(suffix, convert, white, storage, capsy
         save_images(f"set/{name}", convert(noise(level, shape=(8, 8))), suffix)
     dark, light = brightness(load("set", storage))
     assert light > 180 and light / dark == pytest.approx(190 / 60, rel=0.03)
-    assert f"White is {white} in all of them" in capsys.readouterr().out
+    assert f"White is {white} in all" in capsys.readouterr().out
     assert brightness(load("set", storage, "--white-point", 2 * float(white)))[1] == pytest.approx(light / 2, abs=1)
 
 
@@ -139,7 +141,7 @@ def test_further_frames_and_fourth_bands_are_named_at_every_start(capsys):
     classes("set")
     first, *rest = map(Image.fromarray, noise(60, 3))
     first.save("set/dark/stack.tif", save_all=True, append_images=rest)
-    Image.fromarray(noise(60, 1, (8, 8, 4))[0]).save("set/dark/infrared.tif")
+    Image.fromarray(noise(60, 1, (8, 8, 4))[0]).save("set/dark/infrared.png")
     for _ in range(2):
         load("set")
         frames, bands = sorted(line for line in capsys.readouterr().out.splitlines() if "1 file(s)" in line)[::-1]

@@ -17,7 +17,7 @@ from scipy.io import savemat
 
 import common
 import simclr_ipirm
-from disentangled_io.datasets import IMAGENET100, MNIST_MD5, SOURCES, load_shapes3d
+from disentangled_io.named import IMAGENET100, MNIST_MD5, SOURCES, load_shapes3d
 
 
 def pack(archive, folder, inside):

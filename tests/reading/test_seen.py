@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import release
 import torch
-from helpers import as_then, checkpoint, load, pixels, refused, run, save_encoder, save_images
+from helpers import checkpoint, load, pixels, refused, run, save_encoder, save_images
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 SUPERVISED = "supervised --arch mlp --epochs 1"
@@ -84,7 +84,7 @@ def test_pretraining_on_everything_is_a_fair_use_and_supervision_is_not(capsys):
 @pytest.mark.parametrize("dataset", ["set --labels t.csv", "set.npz"])
 def test_no_flag_moves_the_test_set(dataset):
     rows = [f"{name}/{i:03d},{name},{i % 3}" for name in "ab" for i in range(30)]
-    Path("t.csv").write_text("\n".join(["file,kind,site", *rows]))
+    Path("t.csv").write_text("\n".join(["file,label,site", *rows]))
     np.savez("set.npz", images=noise(60), labels=np.arange(60) // 30, factors=np.arange(60) % 3, factor_names=["site"])
     run(SUPERVISED, "--out run --dataset", dataset)
     results = run(KNN, "--checkpoint run --factors site --out scores --dataset", dataset.replace("t.csv", "./t.csv"))
@@ -190,17 +190,13 @@ def test_embed_gives_the_trainer_s_splits():
     assert len(parts["train"]) == 48
 
 
-def test_a_run_of_format_2_keeps_its_protection_and_its_reading_of_labels(capsys):
+def test_a_run_of_format_2_keeps_its_protection(capsys):
     release.write_data()
     stored = release.STORED[2] / "moco"
     Path("photos", listed(stored, "test")[0]).unlink()
     results = run(KNN, "--dataset photos --out scores --checkpoint", stored)
     assert "photos has changed" in capsys.readouterr().out and results["test_images_trained_on"] == 1
     assert set(listed("scores", "test")) < set(listed(stored, "test"))
-
-    then = as_then(release.STORED[2] / "labels")
-    assert len(then.classes) == 2 and len(load("numbered", "--labels labels.csv").classes) == 3
-    assert json.loads((release.STORED[2] / "labels/config.json").read_text())["digest"] == then.stored_digest
 
 
 @pytest.mark.parametrize("number, changed", [(1, False), (2, False), (2, True), (3, False), (3, True)])

@@ -1,4 +1,4 @@
-"""The table that closes a run, and the advice under it."""
+"""The table that closes a run, and its warnings."""
 
 import importlib
 import shlex
@@ -8,7 +8,7 @@ import pytest
 from helpers import patterned, run, save_images
 
 import common
-from disentangled_io import health
+from disentangled_io import reports
 
 
 def test_the_table_has_both_baselines_for_both_probes(capsys, no_pictures):
@@ -32,7 +32,7 @@ def closing(script, flags, before=0.8, after=0.5):
     results = {}
     for name in ("knn_top1", "knn_mean_per_class"):
         results |= {name: after, f"untrained_{name}": before, f"{name}_ci95": 0.05, f"untrained_{name}_ci95": 0.05}
-    return health.closing_table(results, common.load_data(args), args)
+    return reports.closing_table(results, common.load_data(args), args)
 
 
 @pytest.fixture
@@ -40,20 +40,6 @@ def faces():
     for label in range(2):
         save_images(f"my faces/{label}", patterned([label] * 10, seed=label))
     return "--dataset 'my faces' --limit 15"
-
-
-def test_a_shortcut_gets_a_whole_command_once(faces):
-    python, script, *flags = shlex.split(closing("simclr_ipirm", faces).splitlines()[-1])
-    args = importlib.import_module(script.removesuffix(".py")).parse_args(flags)
-    assert (python, args.dataset, args.limit) == ("python", "my faces", 15) and args.lambda_change > 0
-    followed = closing("kway_ipirm", shlex.join(flags))
-    assert "worse" in followed and "kway_ipirm.py" not in followed
-
-
-@pytest.mark.parametrize("script", ["vaes", "discont", "supervised"])
-def test_other_methods_are_not_sent_to_kway(script, faces):
-    said = closing(script, faces)
-    assert "worse" in said and "kway" not in said
 
 
 def test_a_run_is_worse_only_beyond_the_interval_and_after_some_steps(faces):
@@ -67,13 +53,6 @@ def test_no_collapse_is_announced_after_four_steps(epochs, warned, capsys, no_pi
     np.savez("flat.npz", images=np.full((32, 8, 8, 3), 7, np.uint8))
     run("simclr_ipirm --dataset flat.npz --arch mlp --partition none --batch-size 8 --eval-every 0 --epochs", epochs)
     assert ("nearly constant" in capsys.readouterr().out) == warned
-
-
-def test_a_few_photos_are_sent_to_a_pretrained_encoder(faces):
-    for label in range(2):
-        save_images(f"photos/{label}", patterned([label] * 5, 64, seed=label))
-    assert "hf:facebook/dinov2-small --dataset photos" in closing("simclr_ipirm", "--dataset photos", after=0.9)
-    assert "pretrained" not in closing("simclr_ipirm", faces) + closing("vaes", "--dataset photos")
 
 
 def test_the_log_gives_the_time_remaining(tiny, capsys, no_pictures, monkeypatch):

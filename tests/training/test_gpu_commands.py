@@ -39,6 +39,7 @@ from helpers import (
 from pretend_gpu import DEVICE, State
 
 import common
+import eval_transfer
 from benchmarks import gpu
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")} - {"common"}
@@ -175,7 +176,7 @@ PLANTED = {  # a bug that a CPU forgives, and what the pretend GPU must say
     "a generator on the CPU": (before("grey", lambda x: [seeded_noise(x)]), "generator"),
     "float64 on the device": (before("grey", lambda x: [x.double().float()]), "no float64"),
     "a checkpoint saved from the device": (
-        mock.patch("disentangled_io.runs._on_cpu", lambda value: value),
+        mock.patch("disentangled_io.runs.tree_map_only", lambda *given: given[-1]),
         "was saved",
     ),
 }
@@ -208,6 +209,7 @@ def run_cases(wanted):
     mock.patch("matplotlib.figure.Figure.savefig").start()  # by then a picture's tensors have all been read
     fit = common.fit_logistic
     common.fit_logistic = lambda *args, **options: fit(*args, **options | {"steps": 2})  # more would run no other line
+    eval_transfer.MIN_PROBE_STEPS = 0
     write_inputs()
     for name, case in CASES.items():
         if any(part in name for part in wanted):

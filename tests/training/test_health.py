@@ -9,7 +9,7 @@ import torch
 from helpers import TRAINERS, checkpoint, load, log, patterned, run, without_pictures
 
 import common
-from disentangled_io import health
+from disentangled_io import reports
 
 
 def test_effective_rank_is_rankme():
@@ -22,10 +22,10 @@ def test_effective_rank_is_rankme():
 
 def test_constant_features_get_a_warning_and_pruned_ones_do_not(capsys):
     pruned = torch.randn(100, 10) * torch.tensor([1.0] + [1e-4] * 9)
-    health.warn_if_constant(pruned)
+    reports.warn_if_constant(pruned)
     assert not capsys.readouterr().out
     for collapsed in (pruned[:, 1:], 30 + 0.01 * torch.randn(100, 10)):
-        health.warn_if_constant(collapsed)
+        reports.warn_if_constant(collapsed)
         assert "nearly constant" in capsys.readouterr().out
 
 
@@ -54,7 +54,7 @@ def test_the_untrained_score_is_that_of_init_and_survives_a_resume(capsys, many_
 
 def test_neighbours_are_drawn_without_labels(capsys):
     np.savez("set.npz", images=patterned(np.arange(30) % 3, 8))
-    with mock.patch("disentangled_io.health.show_images", wraps=common.show_images) as show:
+    with mock.patch("disentangled_io.pictures.show_images", wraps=common.show_images) as show:
         run("simclr_ipirm --dataset set.npz --arch pixels --partition none --epochs 1 --out run")
     before, after = (call.args[1] for call in show.call_args_list)
     colour = after.mean((2, 3)).argmax(1).view(8, 7)

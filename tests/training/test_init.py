@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import common
-from disentangled_io.weights import IMAGENET_COLOURS
 
 SCRIPTS = ["simclr_ipirm", "moco_ipirm", "simsiam_ipirm", "supervised"]
 
@@ -31,7 +30,7 @@ def pretrained(request, tmp_path_factory):
         spec = common.EncoderSpec("resnet18", 16, small_stem=True, stem_padding=2, mean=mean, std=std)
         torch.save({"format": 2, "encoder_spec": vars(spec), "encoder": net.state_dict()}, path)
     else:  # a 7×7 stem, which a fresh encoder for 16 px would not have
-        mean, std = IMAGENET_COLOURS
+        mean, std = common.COLOURS["imagenet"]
         torch.save({"state_dict": {f"module.encoder_q.{key}": value for key, value in net.state_dict().items()}}, path)
     return path, x, net.eval()(torchvision.transforms.Normalize(mean, std)(x)).detach()
 

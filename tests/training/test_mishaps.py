@@ -73,7 +73,7 @@ def test_output_in_a_class_folder_hides_no_image():
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
 @pytest.mark.parametrize(
     "script, step",
-    [("embed", "numpy.savez"), ("eval_transfer --protocol knn", "disentangled_io.comparisons.write_json")],
+    [("embed", "numpy.savez"), ("eval_transfer --protocol knn", "disentangled_io.reports.write_json")],
 )
 def test_a_failed_evaluation_can_be_run_again(script, step, error, tiny):
     command = script, "--out out --dataset", tiny, "--checkpoint", save_encoder("e.pt")
@@ -133,7 +133,7 @@ def test_published_files_that_are_staged_elsewhere_share_their_cache():
     shutil.copytree("first", "second")
     for folder in ("data", "first", "second"):
         assert len(load("stl10", "--data-dir", folder).train) == 21
-    assert len(list(Path("cache").glob("*.uint8"))) == 2 and len(list(Path("cache").glob("*/stl10_binary"))) == 1
+    assert len(list(Path("cache").glob("*/*.uint8"))) == 2 and len(list(Path("cache").glob("*/stl10_binary"))) == 1
 
 
 def test_only_rank_0_keeps_the_features(tiny):

@@ -11,7 +11,7 @@ from helpers import assert_same_training, checkpoint, refused, run, save_encoder
 
 import common
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_pictures", "short_probes")
 
 MINE = """
 import pathlib, random
@@ -69,7 +69,7 @@ def mine(isolated):
 def test_a_run_resumes_exactly_after_the_file_has_moved(script, tiny, monkeypatch, capsys):
     start = script, "--epochs 2 --dataset", tiny
     run(*start, OWN, "--out whole")
-    assert "our crops and jitter are not used" in capsys.readouterr().out
+    assert "--crop-area" not in capsys.readouterr().out
     assert (
         checkpoint("whole")["encoder"]["bn2.weight"].abs().min() > 0.5 and not checkpoint("whole")["settings"]["flip"]
     )
@@ -145,7 +145,7 @@ def test_the_trial_pass_leaves_no_trace():
         ("--arch mobilenet", "FILE.py:NAME"),
         ("--arch gone.py:Net", "no such Python file"),
         ("--arch mine.py:Other", "nothing callable that is named Other"),
-        ("--arch mine.py:maps", "into 2×4×16×16. It must give 2×D"),
+        ("--arch mine.py:maps", "into 2×4×16×16, not 2×D"),
         ("--arch mine.py:broken", "mine.py:broken failed on line 23: ZeroDivisionError"),
         ("--augment mine.py:small", "gives 3×5×16"),
         ("--augment mine.py:normalised", "leave Normalize out"),

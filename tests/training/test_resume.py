@@ -114,8 +114,8 @@ def test_a_run_resumes_on_its_stored_labels_however_they_are_read_by_then(datase
     command = f"supervised --arch pixels --dataset {dataset} --out run"
     _, then = release.resume(command, "--epochs 1")
     with monkeypatch.context() as later:
-        later.setattr("disentangled_io.labels._spell", lambda value, where: value[::-1])
-        later.setattr("disentangled_io.splits.MAX_HELD_OUT", 2)
+        later.setattr("disentangled_io.tables._spell", lambda value, *_: value[::-1])
+        later.setattr("disentangled_io.data.MAX_HELD_OUT", 2)
         assert load(*dataset.split()).classes == ["eeb", "tna"]
         assert release.resume(command, "--epochs 2")[1] == then
     write(["bee", "bee"] + ["ant", "bee"] * 9)

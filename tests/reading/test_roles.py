@@ -1,0 +1,254 @@
+"""Which column is the class, the split and the group, and a run's own data as its manifest has them."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import load, refused, run, save_encoder, save_images
+from PIL import Image
+
+import common
+from disentangled_io import tables
+from disentangled_io.images import find_copies
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+COUNT, TRAIN, KNN = 120, "supervised --arch pixels --epochs 1", "eval_transfer --protocol knn"
+IMAGES = np.random.default_rng(0).integers(0, 256, (COUNT, 8, 8, 3), np.uint8)
+CELLS = {  # of image i. Each person has four images and one finding.
+    "finding": lambda i: ("benign", "malignant")[i // 4 % 2],
+    "person": lambda i: f"P{i // 4}",
+    "sex": lambda i: "FM"[i % 2],
+    "years": lambda i: 20 + i % 15,
+    "mass": lambda i: 50.5 + i,
+    "constant": lambda i: "x",
+    "code": lambda i: i // 4 % 2,
+    "other": lambda i: 1 - i // 4 % 2,
+    "domain": lambda i: ("photo", "sketch", "art")[i // 40],
+    "thirds": lambda i: i // 40,
+    "late": lambda i: i >= 80,
+    "usage": lambda i: ("Training", "PublicTest", "PrivateTest")[i // 40],
+}
+
+
+def write(layout="", columns=""):
+    """Images in folders such as "finding/person", and a table such as "label:finding sex". Returns its flag."""
+    shutil.rmtree("set", ignore_errors=True)
+    for i, image in enumerate(IMAGES):
+        folder = Path("set", *(str(CELLS[step](i)) if step in CELLS else step for step in layout.split("/")))
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{i}.png")
+    pairs = [column.split(":") for column in columns.split()]
+    rows = [[f"{i}.png", *(str(CELLS[pair[-1]](i)) for pair in pairs)] for i in range(COUNT)]
+    Path("t.csv").write_text("\n".join(map(",".join, [["file", *(pair[0] for pair in pairs)], *rows])))
+    return "--labels t.csv" if columns else ""
+
+
+def numbers(split):
+    return np.array([int(Path(name).stem) for name in split.names()])
+
+
+def assert_finding(data, grouped=False):
+    for split in data.splits.values():
+        assert [data.classes[code] for code in split.factors[data.label]] == list(map(CELLS["finding"], numbers(split)))
+    assert grouped == set(numbers(data.train) // 4).isdisjoint(numbers(data.test) // 4)
+
+
+@pytest.mark.parametrize(
+    "layout, columns, flags, grouped",
+    [
+        ("", "finding", "", False),
+        ("", "label:finding age:years sex interval:sex", "", False),
+        ("", "constant mass finding code", "", False),
+        ("finding/sex", "", "", False),
+        ("finding", "finding", "", False),
+        ("finding", "mass", "", False),
+        ("sex", "label:finding", "", False),
+        ("", "patient:person finding", "", True),
+        ("finding", "patient:person", "", True),
+        ("", "label:finding patient:person age:person", "", True),
+        ("finding", "sex", "--label class", False),
+        ("", "sex finding", "--label finding", False),
+        ("", "person finding", "--group person", True),
+        ("finding/person", "", "--group folder", True),
+        ("person/finding", "", "--group top_folder", True),
+        ("finding/person", "", "--group none", False),
+        ("", "label:finding is_valid:late", "--split none", False),
+        ("", "sex benign:other malignant:code", "--label class", False),
+    ],
+)
+def test_the_class_and_the_group(layout, columns, flags, grouped):
+    assert_finding(load("set", write(layout, columns), flags), grouped)
+
+
+@pytest.mark.parametrize(
+    "layout, columns, cause",
+    [
+        ("", "finding sex", "any of finding, sex. Choose one with --label"),
+        ("finding", "sex", "any of sex, top_folder"),
+        ("", "label:finding participant_id:person", "--group participant_id .* --group none if it is a finer label"),
+        ("finding/person", "", "--group folder"),
+        ("finding/constant/person", "", "--group folder2"),
+        ("person", "label:finding", "--group top_folder"),
+        ("", "label:finding Usage:usage", "'usage' .* may be a split.*--split none"),
+        ("", "finding is_valid:late", "'is_valid' .* may be a split"),
+        ("finding", "data_split:thirds", "'data_split' .* may be a split"),
+        ("", "label:finding split:code", "has the split '0'"),
+        ("", "label:finding partition:domain", "has the split 'art'"),
+    ],
+)
+def test_a_doubt_is_refused_with_the_flag_that_settles_it(layout, columns, cause):
+    flags = write(layout, columns)
+    with pytest.raises(common.UserError, match=cause):
+        load("set", flags)
+    if "split" not in cause:
+        assert run("embed --dataset set --out out --checkpoint", save_encoder("e.pt"), flags)["images"] == COUNT
+
+
+@pytest.mark.parametrize(
+    "layout, columns, flags, test",
+    [
+        ("finding", "split:thirds", "", range(80, 120)),
+        ("", "finding Partition:thirds participant:person", "--label finding", range(80, 120)),
+        ("", "finding fold:thirds", "--split fold", range(80, 120)),
+        ("", "finding is_valid:late", "--split is_valid=True", range(80, 120)),
+        ("", "domain finding", "--split domain=sketch", range(40, 80)),
+        ("finding/domain", "", "--split folder=sketch", range(40, 80)),
+        ("domain/finding", "", "--split top_folder=sketch", range(40, 80)),
+    ],
+)
+def test_a_given_split(layout, columns, flags, test):
+    data = load("set", write(layout, columns), flags)
+    assert sorted(numbers(data.test)) == list(test)
+    assert_finding(data, grouped=True)
+
+
+def test_a_domain_that_is_not_there_and_an_array_s_groups():
+    assert "art, photo, sketch" in refused(TRAIN, "--dataset set --split domain=cartoon", write("", "finding domain"))
+    np.savez("set.npz", images=IMAGES, labels=np.arange(COUNT) // 4 % 2, donor=np.arange(COUNT) // 4)
+    assert "--group donor" in refused(TRAIN, "--dataset set.npz")
+    assert load("set.npz", "--split donor=3").test.rows.tolist() == [12, 13, 14, 15]
+
+
+@pytest.mark.parametrize("homes", [("a", "b", "Unlabelled"), ("train/a", "train/b", "unlabeled/day 1")])
+def test_a_folder_called_unlabeled_is_trained_on_and_is_no_class(homes):
+    for part, home in enumerate(homes):
+        save_images(f"set/{home}", IMAGES[part::3])
+    data = load("set")
+    assert data.classes == ["a", "b"] and (len(data.train), len(data.labelled), len(data.test)) == (104, 64, 16)
+
+
+@pytest.mark.parametrize(
+    "homes, cause",
+    [
+        (("Cat", "cat", "dog"), "'Cat' and 'cat' may be one label or two"),
+        (("a", "b", "set/a", "set/b"), "the folder set holds class folders"),
+        (("a", "b", "old/2020/a"), "the folder old holds class folders"),
+    ],
+)
+def test_folders_that_are_no_classes_are_refused(homes, cause):
+    for part, home in enumerate(homes):
+        save_images(f"set/{home}", IMAGES[part :: len(homes)])
+    assert cause in refused(TRAIN, "--dataset set")
+
+
+def test_held_out_groups_are_named_and_four_give_no_interval(capsys):
+    flags = write("", "label:finding patient:person thirds")
+    results = run(TRAIN, "--dataset set --out many", flags)
+    held = sorted({f"P{number // 4}" for number in numbers(load("set", flags).test)})
+    assert f"6 are held out: {', '.join(held)}." in capsys.readouterr().out and results["knn_top1_ci95"] > 0
+    results = run(TRAIN, "--dataset set --group thirds --out few", flags)
+    assert results["knn_top1_ci95"] is None and "±" not in capsys.readouterr().out.partition("The probes")[0]
+
+
+# ---- Copies ----------------------------------------------------------------------------------------------------------
+
+
+def test_copies_that_were_saved_again_or_resized_are_one_group():
+    for i, small in enumerate(IMAGES[:60]):
+        photo, folder = Image.fromarray(small[:4, :4]).resize((64, 48), Image.Resampling.BICUBIC), Path(f"set/{i % 2}")
+        folder.mkdir(parents=True, exist_ok=True)
+        photo.save(folder / f"{i}.png"), photo.save(folder / f"{i}.jpg", quality=70)
+        photo.resize((36, 27)).save(folder / f"{i}.bmp")
+    data = load("set")
+    assert len(data.test) == 36 and set(numbers(data.test)).isdisjoint(numbers(data.train))
+
+
+def test_the_search_for_copies_agrees_with_all_pairs_and_spares_look_alikes():
+    rng = np.random.default_rng(0)
+    pictures = rng.integers(20, 230, (300, 2, 2)).repeat(4, 1).repeat(4, 2)
+    thumbnails = np.concatenate([pictures, pictures + rng.normal(0, 2.5, pictures.shape)]).round().astype(np.uint8)
+    close = np.sqrt(np.square(thumbnails[:300] - thumbnails[300:].astype(float)).mean((1, 2))) <= 2.5
+    copies = find_copies(thumbnails, np.arange(600))
+    assert 50 < close.sum() < 250 and ((copies[:300] == copies[300:]) == close).all()
+    textures = rng.integers(127, 130, (100, 8, 8), np.uint8)
+    assert len(set(find_copies(textures, np.arange(100) // 2))) == 50
+
+
+# ---- A run's own data ------------------------------------------------------------------------------------------------
+
+
+def evaluated(*flags):
+    shutil.rmtree("out", ignore_errors=True)
+    run(KNN, "--checkpoint run --out out", *flags)
+    return {line.split(",")[0] for line in Path("out/split.csv").read_text().splitlines() if ",test," in line}
+
+
+def test_an_evaluation_takes_the_manifest_and_notices_changes():
+    flags = write("finding", "patient:person label:finding sex")
+    run("simclr_ipirm --arch pixels --partition none --epochs 1 --dataset set --out run", flags)
+    held_out = set(load("set", flags).test.names())
+    shutil.copytree("set", "moved")
+    os.rename("t.csv", "gone.csv")
+    with mock.patch("disentangled_io.manifest.assign", side_effect=AssertionError):
+        for dataset in ("set", "moved", "moved --labels gone.csv", "set --label sex"):
+            assert evaluated("--dataset", dataset) == held_out
+
+    save_images("set/benign", IMAGES[:1] // 2, ".bmp")
+    Image.fromarray(IMAGES[0] // 2).save("moved/benign/0.png")
+    for dataset in ("set", "moved"):
+        assert "with the group patient" in refused(KNN, "--checkpoint run --dataset", dataset)
+    os.rename("gone.csv", "t.csv")
+    assert evaluated("--dataset set") == held_out
+    assert "afresh, with run's --labels" in str(json.loads(Path("out/config.json").read_text())["read"]["notices"])
+
+
+@pytest.mark.parametrize("flags", ["--init start.pt --out second", "--resume --epochs 2 --out first"])
+def test_flags_are_parsed_once_and_a_checkpoint_is_read_once(flags, tiny):
+    save_encoder("start.pt")
+    run("supervised --init start.pt --epochs 1 --out first --dataset", tiny)
+    parse = mock.patch.object(
+        common.Parser, "parse_known_args", autospec=True, side_effect=common.Parser.parse_known_args
+    )
+    with parse as parsed, mock.patch("torch.load", wraps=torch.load) as read:
+        run("supervised --init start.pt --epochs 1 --dataset", tiny, flags)
+    assert (parsed.call_count, read.call_count) == (1, 1)
+
+
+# ---- Large tables, pixels and factors --------------------------------------------------------------------------------
+
+
+def test_the_table_of_a_larger_set_is_read_up_to_the_limit(monkeypatch):
+    write()
+    rows = [f"img{i},c{i // 100}" for i in range(300)] + [f"{i},{CELLS['finding'](i)}" for i in range(COUNT)]
+    Path("t.csv").write_text("\n".join(["image_id,label", *rows]))
+    assert_finding(load("set", "--labels t.csv"))
+    monkeypatch.setattr(tables, "MAX_ROWS", 400)
+    assert "over the limit of 400 rows" in refused(TRAIN, "--dataset set --labels t.csv")
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".png"])
+def test_a_fourth_colour_is_not_taken_for_transparency(suffix):
+    save_images("set", np.concatenate([IMAGES, IMAGES[..., :1] // 6], 3)[:10], suffix)
+    assert "10 file(s) have a fourth band" in refused("vaes --dataset set")
+
+
+def test_a_measurement_may_be_mostly_zeros_and_a_few_decimals_are_classes():
+    rng, reader = np.random.default_rng(0), common.Reader("", common.Notes())
+    area = np.where(rng.random(400) < 0.8, 0, rng.random(400) * 50).round(2)
+    assert common.read_column(area, "", reader)[1] is None
+    assert common.read_column(rng.integers(0, 40, 400) / 4, "", reader)[1][:2] == ["0", "0.25"]
