@@ -189,7 +189,7 @@ def test_seeds_of_a_method_share_a_row(tiny, capsys, no_pictures):
     assert (float(rows[0]["irs"]), float(rows[0]["irs_std"])) == pytest.approx(
         (np.mean(values), np.std(values, ddof=1))
     )
-    assert f"{np.mean(values):.3f} ± " in capsys.readouterr().out
+    assert f"{np.mean(values):.3f} sd " in capsys.readouterr().out
 
 
 def test_a_run_that_was_stopped_is_not_averaged_with_finished_ones(tiny, capsys, monkeypatch, no_pictures):
