@@ -43,7 +43,6 @@ def mixup_loss(logits: Tensor, labels: Tensor, partner_labels: Tensor, share: Te
 
 from argparse import Namespace as Args
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +81,14 @@ def step_loss(net: nn.Module, x: Tensor, labels: Tensor, args: Args) -> Tensor:
     return mixup_loss(classify(mixed), labels, labels[partner], share)
 
 
+def gradients(
+    run: common.Run, net: nn.Module, augment: common.Augment, images: Tensor, labels: Tensor
+) -> common.Logged:
+    loss = step_loss(net, augment(images, len(labels)), labels, run.args)
+    run.backward(loss)
+    return {"loss": loss}
+
+
 def learning_rate(epoch: int, progress: float, args: Args) -> float:
     """The paper's Adam takes a tenth after 60% of the epochs, and a tenth of that after 80%."""
     if args.optimizer == "muon":
@@ -99,8 +106,7 @@ def train(args: Args, data: common.Data) -> common.Trained:
     common.seed(args.seed)
     model = Classifier(common.Encoder.from_args(args), len(data.classes))
     net = common.distribute(model, args, args.sync_batchnorm)  # the model, wrapped to average gradients over the ranks
-    kind = common.Muon if args.optimizer == "muon" else partial(torch.optim.Adam, fused=True)
-    optimizer = kind(model.parameters(), args.lr, weight_decay=args.weight_decay)
+    optimizer = common.make_optimizer(model.parameters(), args)
     augment = common.Augment.from_args(args)
     photos = common.uncropped(data.train, args)  # the training images, whole, to take crops from
 
@@ -110,13 +116,9 @@ def train(args: Args, data: common.Data) -> common.Trained:
             batches = common.batches(photos, args.batch_size, args, shuffle=True)
             for index, images in run.track(batches, epoch):
                 optimizer.param_groups[0]["lr"] = learning_rate(epoch, run.progress, args)
-                x = augment(images, len(index))
-                loss = step_loss(net, x, labels[index], args)
-                optimizer.zero_grad()
-                run.scaler.scale(loss).backward()  # the scaler does nothing unless --precision is fp16
-                run.scaler.step(optimizer)
-                run.scaler.update()
-                run.record(loss=loss)
+                logged = gradients(run, net, augment, images, labels[index])  # views, loss and backward pass
+                run.step()
+                run.record(**logged)
 
             scores = common.probe(model.encoder, data, args, linear=False) if run.probe_is_due(epoch) else {}
             run.log_epoch(epoch, scores)
@@ -149,11 +151,8 @@ def parse_args(argv: common.Argv = None) -> Args:
     parser.add_view_flags()
     add = parser.add_argument_group("supervised loss").add_argument
     add("--mixup", type=common.WEIGHT, default=0.0, metavar="ALPHA", help="MixUp's α; 0 is off, the paper uses 0.5")
-    add("--optimizer", choices=("muon", "adam"), help="muon has a schedule (default: muon for quicknet, or else adam)")
-    add("--weight-decay", type=common.WEIGHT, default=1e-6, help="Adam's weight decay")
-    args = parser.parse(argv, common.VIEW_PRESETS, PRESETS)
-    common.fill_defaults(args, optimizer="muon" if args.arch in common.QUICKNETS else "adam")
-    return args
+    parser.add_optimizer_flags(add, "muon", "adam")
+    return parser.parse(argv, common.VIEW_PRESETS, PRESETS)
 
 
 # ---- From Python, and as a command -----------------------------------------------------------------------------------

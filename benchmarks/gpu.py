@@ -13,11 +13,15 @@ The checks, and when they pass:
   resuming                            SimCLR, and MoCo from a CPU in fp16, go on from a checkpoint, and again on the CPU
   torchrun, if there are two GPUs     SimCLR and SimSiam end without an error
   the speed of the STL-10 preset      it runs; if memory is short, lower --batch-size
+  five steps as CUDA graphs           a replayed run's weights equal a plain one's, bit for bit
 
 The speed check times simclr_ipirm.py's own loop, over 12 steps with 8 partitions, on one GPU. It prints images/s, peak
 memory, and the hours that 400 epochs would take without searches, probes and checkpoints. The target is 95% of the bare
 encoder: its forward and backward passes on two ready views, in one pass or in the preset's four, whichever is faster.
 The check's few images stay on the GPU, which the real STL-10 does only if about 23 GB are free.
+
+Each replay check also times the script's own loop: plain, with --compile, and replayed. It passes on the weights alone.
+"A rank of four" is one GPU with a quarter of the batch, so it leaves out the ranks' communication.
 
 Checks run in a worker process, which is replaced after a failure: an error on a GPU can spoil all later work in its
 process. The status is 1 if any check failed. A missed speed target is reported, and is no failure.
@@ -39,13 +43,14 @@ import textwrap
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import chdir, redirect_stdout, suppress
+from contextlib import chdir, contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -55,6 +60,7 @@ from torch import Tensor
 
 import common
 import simclr_ipirm
+from benchmarks.replay import replaying
 from common import Args
 from disentangled_io.commands import HelpFormatter
 
@@ -262,6 +268,66 @@ def bare_speed(settings: Args, passes: int, steps: int) -> float:
     return steps * settings.batch_size / seconds(steps)
 
 
+# ---- Steps as CUDA graphs --------------------------------------------------------------------------------------------
+
+EIGHT = "--partition random --partition-start 0 --partition-every 1 --epochs 8"  # partitions, in the last epoch
+REPLAYS = {  # name: (command, batch size, the images' side)
+    "STL-10": (f"simclr_ipirm --preset stl10 {EIGHT}", 256, 96),
+    "STL-10, a rank of four": (f"simclr_ipirm --preset stl10 --bn-groups 1 {EIGHT}", 64, 96),
+    "quicknet": (f"simclr_ipirm {EIGHT}", 256, 32),
+    "β-TCVAE": ("vaes --model tc --epochs 3", 128, 64),
+    "DisCont": ("discont --epochs 3", 64, 64),
+}
+SMALL = {"simclr_ipirm": " --arch cnn --epochs 2", "vaes": " --arch mlp --epochs 2", "discont": " --width 2 --epochs 2"}
+
+
+def replay(name: str, args: Args) -> str:
+    """Two runs with deterministic kernels compare the weights, and three with the usual ones are timed."""
+    command, batch, side = REPLAYS[name]
+    script, steps, batch = command.split()[0], 5 if args.small else 24, 4 if args.small else batch
+    np.savez(
+        "steps.npz", images=np.random.default_rng(0).integers(256, size=(steps * batch, side, side, 3), dtype="u1")
+    )
+    module = importlib.import_module(script)
+    flags = [*(command + SMALL[script] * args.small).split()[1:], "--dataset", "steps.npz", "--device", args.device]
+
+    def train(*more: str, replayed: bool = False, exact: bool = False) -> tuple[Tensor, float]:
+        """The weights, and the last epoch's milliseconds a step."""
+        settings = module.parse_args([*flags, "--batch-size", str(batch), "--out", tempfile.mkdtemp(dir="."), *more])
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not exact, exact
+        with replaying(script) if replayed else nullcontext(), step_times(args.device) as seconds:
+            model = module.train(settings, common.load_data(settings)).model
+        weights = torch.cat([value.flatten().double().cpu() for value in model.state_dict().values()])
+        return weights, 1000 * (seconds[-1] - seconds[-2]) / (steps - 4)
+
+    plain, again = train(exact=True)[0], train(replayed=True, exact=True)[0]
+    times = {"plain": train()[1], "replayed": train(replayed=True)[1]}
+    times |= {} if args.small else {"compiled": train("--compile")[1]}
+    speeds = ", ".join(f"{how} {ms:.1f} ms ({times['plain'] / ms:.2f}×)" for how, ms in times.items())
+    if not torch.equal(plain, again):
+        own = (plain - train(exact=True)[0]).abs().max()
+        raise AssertionError(
+            f"the weights differ by {(plain - again).abs().max():.2g}, and two plain runs' by {own:.2g}. {speeds}"
+        )
+    return f"equal weights; a step: {speeds}"
+
+
+@contextmanager
+def step_times(device: str) -> Iterator[list[float]]:
+    """The clock after each epoch's fourth step, by when it has been recorded, and after its last."""
+    seconds, track = [], common.Run.track
+
+    def timed(run: common.Run, batches: Any, epoch: int) -> Iterator[Any]:
+        for step, batch in enumerate(track(run, batches, epoch), 1):
+            yield batch
+            if step in (4, len(run.data.train) // run.args.batch_size):
+                torch.zeros(1, device=device).item()  # it waits for the device
+                seconds.append(time.perf_counter())
+
+    with mock.patch.object(common.Run, "track", timed):
+        yield seconds
+
+
 # ---- The list of checks ----------------------------------------------------------------------------------------------
 
 
@@ -283,6 +349,8 @@ def list_checks(args: Args) -> dict[str, Check]:
     for name in ("simclr",) if args.small else ("simclr", "vaes"):
         flags = "--compile --limit 16" + " --partition none" * (name == "simclr")  # one shape of batch
         checks[f"{name} with --compile"] = partial(train, name, flags, args)
+    for name in REPLAYS if args.device.startswith("cuda") else ():
+        checks[f"replay of {name}"] = partial(replay, name, args)
     if args.device.startswith("cuda") and torch.cuda.device_count() > 1:
         for name in ("simclr", "simsiam"):  # SimSiam synchronises its BatchNorm
             checks[f"{name} on two GPUs"] = partial(on_two_ranks, name, args)
@@ -313,6 +381,7 @@ def attempt(check: Check) -> Outcome:
 
 def work(pipe: Connection) -> None:
     os.environ["IPIRM_CACHE"] = os.path.abspath("cache")  # no feature comes from an earlier run
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # so that cuBLAS rounds alike on every stream
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             pipe.send(attempt(pipe.recv()))
@@ -400,7 +469,7 @@ def parse_args(argv: common.Argv = None) -> Args:
     add("names", nargs="*", metavar="WORD", help="run only the checks whose names hold one of these")
     add("--device", default="cuda", help="cuda, cuda:N, mps, ...")
     add("--batch-size", type=common.BATCH, default=256, help="of the speed check; the preset's is the default")
-    add("--timeout", type=common.POSITIVE, default=240, help="seconds after which a check counts as failed")
+    add("--timeout", type=common.POSITIVE, default=900, help="seconds after which a check counts as failed")
     add("--small", action="store_true", help="tiny networks and fewer repeats; its speed means nothing")
     args = parser.parse_args(argv)
     settled = common.Parser("gpu", None).parse(["--device", args.device])  # as a script would settle them

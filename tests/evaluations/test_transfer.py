@@ -281,3 +281,13 @@ def test_several_labels_per_image_are_each_a_problem_of_two_classes():
     weights = common.fit_logistic(train, labels, 3, 1 / 300, criterion=transfer.class_loss)
     theirs = [LogisticRegression(tol=1e-8).fit(train, column).coef_[0] for column in labels.T]
     np.testing.assert_allclose(weights[:-1].T, theirs, atol=2e-3)
+
+
+@pytest.mark.parametrize("probe, moves", [("adam", True), ("sgd", False)])
+def test_only_the_adam_probe_lets_batchnorm_move_and_it_computes_in_fp32(probe, moves, tiny, short_probes):
+    path = save_encoder("e.pt", "cnn")
+    with mock.patch.object(transfer, "_test_scores", wraps=transfer._test_scores) as tested:
+        run("eval_transfer --epochs 2 --precision bf16 --probe", probe, "--checkpoint", path, "--dataset", tiny)
+    encoder, *_, args = tested.call_args.args
+    assert_close(dict(encoder.named_parameters()), dict(common.load_encoder(path).named_parameters()), atol=0, rtol=0)
+    assert (encoder.net[1].num_batches_tracked, args.precision) == ((2, "fp32") if moves else (0, "bf16"))

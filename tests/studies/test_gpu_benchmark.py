@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from helpers import ROOT
+from pretend_graph import Graph, pretend_graphs
 
 import common
 import simclr_ipirm
@@ -76,3 +77,13 @@ def test_mistakes_end_in_one_line():
         gpu.main([*SMALL, "sped"])
     with pytest.raises(SystemExit, match="there is no device cuda:99"):
         gpu.main(["--device", "cuda:99"])
+
+
+@pytest.mark.parametrize("name", ["STL-10, a rank of four", "β-TCVAE"])
+def test_the_replay_check_compares_weights_and_reports_speeds(name, no_pictures, monkeypatch):
+    args = gpu.parse_args(["--device", "cpu", "--small"])
+    with pretend_graphs():
+        assert re.fullmatch(r"equal weights; a step: plain .* ms \(1.00×\), replayed .*", gpu.replay(name, args))
+        monkeypatch.setattr(Graph, "replay", lambda _: None)
+        with pytest.raises(AssertionError, match="the weights differ by .* two plain runs' by 0"):
+            gpu.replay(name, args)
