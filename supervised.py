@@ -160,8 +160,9 @@ def parse_args(argv: common.Argv = None) -> Args:
 
 def fit(**flags: Any) -> common.Trained:
     """Train as the command does, with its flags as keywords: fit(dataset="photos/", epochs=20)."""
-    args = parse_args(flags)
-    return train(args, common.load_data(args))
+    with common.kept_random_state():
+        args = parse_args(flags)
+        return train(args, common.load_data(args))
 
 
 @torch.random.fork_rng(devices=[])  # leave the caller's random numbers alone

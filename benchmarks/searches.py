@@ -45,8 +45,9 @@ def plain_mean(z1: Tensor, z2: Tensor, **options: Any) -> Tensor:
         return find_partition(z1, z2, **options)
 
 
-def authors(z1: Tensor, z2: Tensor, *, lambda2: float, max_ratio: float, progress: Any, **loss: Any) -> Tensor:
-    """Their search has a fixed limit on the subsets' sizes, and shows no progress."""
+def authors(z1: Tensor, z2: Tensor, *, lambda2: float, **options: Any) -> Tensor:
+    """Their search has its own batch size and a fixed limit on the subsets' sizes, and shows no progress."""
+    loss = {name: value for name, value in options.items() if name not in ("max_ratio", "batch_size", "progress")}
     return authors_search(z1, z2, risk=partial(search_risks, **loss), lambda2=lambda2)
 
 

@@ -63,8 +63,7 @@ class Learner:
         self.model: Any = common.distribute(model, args)
         self.augment = common.Augment.from_args(args)
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        muon = args.optimizer == "muon"
-        self.optimizer = common.Muon(weights, args.lr) if muon else torch.optim.Adam(weights, fused=True)
+        self.optimizer = common.make_optimizer(weights, args)
 
     def views(self, images: Tensor) -> list[Tensor]:
         return [self.augment(images), self.augment(images)]

@@ -7,8 +7,10 @@ import ctypes
 import difflib
 import errno
 import functools
+import hashlib
 import io
 import math
+import numbers
 import os
 import platform
 import re
@@ -18,10 +20,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from disentangled_io.base import Args, Argv, UserError
+from disentangled_io.base import Args, Argv, UserError, cached, fingerprint
 
 _LARGEST_FLAG = 10**18  # it fits an int64, and its square fits a float32
 
@@ -172,11 +175,35 @@ def _as_words(keywords: Mapping[str, Any], parser: argparse.ArgumentParser) -> l
         if actions[flag].nargs == 0 and value in (True, False):
             opposite = [f"--no-{name}"] if f"--no-{name}" in actions else []
             words += [flag] if value else opposite
-        elif isinstance(value, list | tuple):
-            words += [flag, *map(str, value)]
+        elif isinstance(value, list | tuple) and actions[flag].nargs:
+            words += [flag, *(_as_word(keyword, each) for each in value)]
         elif value is not None:
-            words.append(f"{flag}={value}")
+            words.append(f"{flag}={_as_word(keyword, value)}")
     return words
+
+
+def _as_word(keyword: str, value: Any) -> str:
+    """Arrays in memory become a .npz in the cache, so that they are read, resumed and evaluated as a file is."""
+    if isinstance(value, str | os.PathLike | numbers.Number):
+        return str(value)
+    if keyword not in ("dataset", "codes") or not isinstance(value, np.ndarray | torch.Tensor | Mapping):
+        wanted = "a path, an array, a tensor or a dict of arrays" if keyword == "dataset" else "text or a number"
+        raise UserError(f"{keyword} takes {wanted}, and not a {type(value).__name__}.")
+    given = value if isinstance(value, Mapping) else {"images": value}
+    arrays: dict[str, Any] = {str(key): _as_array(key, each) for key, each in given.items()}
+    content = [(key, each.shape, each.dtype, hashlib.sha256(each).digest()) for key, each in arrays.items()]
+    return str(cached(fingerprint([], content), lambda entry: np.savez(entry / "arrays.npz", **arrays)) / "arrays.npz")
+
+
+def _as_array(key: Any, value: Any) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    with suppress(ValueError, TypeError, RuntimeError):
+        array = np.asarray(value)
+        array = np.array(array.tolist()) if array.dtype == object else array  # pandas keeps strings so
+        if array.dtype.kind in "buifSU":
+            return np.ascontiguousarray(array)
+    raise UserError(f"the value of {key!r} is no array of numbers or of strings, with rows of one shape.")
 
 
 def choose_device(name: str, ranks: int) -> torch.device:

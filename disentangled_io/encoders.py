@@ -47,7 +47,7 @@ class EncoderSpec:
 
     arch: str
     image_size: int  # the side to evaluate at
-    dim: int = 10  # width of the features, where the architecture leaves it open
+    dim: int = 10  # width of the features
     extra: int = 0  # further outputs that are no features, such as log-variances
     width: int = 64  # channels of the first layer of `discont` and `mix`
     small_stem: bool = False  # ResNets: a 3×3 first convolution with stride 1, and no max-pool
@@ -318,11 +318,17 @@ def _blame(flag: str, source: str) -> Iterator[None]:
 
 
 @contextmanager
-def kept_random_state(device: torch.device | str = "cpu") -> Iterator[None]:
-    """Whatever is drawn or seeded inside, the run's random numbers go on afterwards as if it had not been."""
+def kept_random_state(device: torch.device | str | None = None) -> Iterator[None]:
+    """Whatever is drawn or seeded inside, the run's random numbers go on afterwards as if it had not been.
+
+    That holds for the CPU and for `device`, or without one for every GPU too, since torch.manual_seed seeds them all.
+    """
     python, numpy = random.getstate(), np.random.get_state()
+    gpus: list[Any] = [device] if device and torch.device(device).type == "cuda" else []
+    if device is None:
+        gpus = list(range(torch.cuda.device_count() if torch.cuda.is_available() else torch.mps.device_count()))
     try:
-        with torch.random.fork_rng([device] if torch.device(device).type == "cuda" else []):
+        with torch.random.fork_rng(gpus, device_type="mps" if gpus and torch.backends.mps.is_available() else "cuda"):
             yield
     finally:
         random.setstate(python)
@@ -338,7 +344,7 @@ def _import(flag: str, source: str) -> Callable[..., Any]:
     if str(path.parent) not in sys.path:  # so that it can import the files beside it
         sys.path.append(str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with _blame(flag, source), kept_random_state():
+    with _blame(flag, source), kept_random_state("cpu"):
         spec.loader.exec_module(module)
     if not callable(getattr(module, name, None)):
         raise UserError(f"{flag} {source}: {file} defines nothing callable that is named {name}.")
@@ -424,7 +430,7 @@ class OwnTransform:
         """A view of each image, drawn from its own seed. `aspects` are the true shapes of squashed photos."""
         views = torch.empty(len(images), 3, self.size, self.size)
         shapes = [1.0] * len(images) if aspects is None else aspects.tolist()
-        with _blame("--augment", self.source), kept_random_state():
+        with _blame("--augment", self.source), kept_random_state("cpu"):
             for i, (image, aspect, seed) in enumerate(zip(images.cpu(), shapes, seeds.tolist(), strict=True)):
                 for set_seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
                     set_seed(seed)

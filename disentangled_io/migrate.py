@@ -38,6 +38,9 @@ _ADDED: dict[str, dict[str, Any]] = {
 }
 _ADDED_TO_ALL: dict[str, Any] = dict.fromkeys(("init_from", "label_table", "white_point", "group", "split", "code"))
 _ADDED_TO_ALL |= dict(sync_batchnorm=True, knn_temperature=0.1, exact_labels=False, minus_one_unlabelled=False)
+# The features' widths, where encoder_spec had an unused default. That of a user's network is known once it is built.
+_WIDTHS = dict(quicknet=512, quicknet_large=768, convnet=256, vgg16=512, resnet18=512, resnet34=512)
+_WIDTHS |= dict(resnet50=2048, resnet101=2048, resnet152=2048)
 
 
 def upgrade(saved: dict[str, Any], run_folder: Path) -> dict[str, Any]:
@@ -54,6 +57,8 @@ def upgrade(saved: dict[str, Any], run_folder: Path) -> dict[str, Any]:
     saved = {"untrained": {}, "origin": {}, "dataset": None, **saved, "began": settings.get("data_format", 1)}
     saved["settings"] = {name: value for name, value in settings.items() if name not in gone}
     saved["encoder_spec"].setdefault("white", dict.fromkeys("IF", white) if white else None)
+    spec = saved["encoder_spec"]
+    spec["dim"] = (_WIDTHS | {"pixels": 3 * spec["image_size"] ** 2}).get(spec["arch"], spec["dim"])
     saved["images"] = [{"knows": "bytes", **stage} for stage in saved.get("images", [])]
     if saved["dataset"]:
         saved["dataset"] = to_stored(_of_format_4(saved["dataset"], settings, saved["images"][-1]))

@@ -23,23 +23,42 @@ _Run = Any  # a common.Run, for its args, data, out and state
 def keep_sides(run: _Run, epoch: int, sides: Tensor, firmness: Tensor, objective: float) -> None:
     """Put the N×P `sides` in the run's state, and draw and describe the newest, last column. Every rank calls this."""
     path, title = _next_picture(run, epoch)
-    report = on_main(lambda: report_sides(path, run.data, sides[:, -1], firmness, title))
+    repeats, remark = _repeats(run, [_same_side(old, sides[:, -1]) for old in run.state["sides"].T], "images")
+    report = on_main(lambda: report_sides(path, run.data, sides[:, -1], firmness, title, remark)) | repeats
     run.state["sides"] = sides.clone()
     _keep(run, "sides", "firmness", firmness, {"epoch": epoch, "objective": objective, **report})
 
 
 def keep_subsets(run: _Run, epoch: int, subsets: Tensor, cosine: Tensor) -> None:
     """`keep_sides` for partitions into many subsets."""
-    run.state["subsets"], subset = subsets, subsets[:, -1].long()
+    subset = subsets[:, -1].long()
+    together = [_pairs(subset * len(subset) + old) / max(1, _pairs(subset)) for old in run.state["subsets"].T]
+    (repeats, remark), run.state["subsets"] = _repeats(run, together, "pairs"), subsets
     path, title = _next_picture(run, epoch)
     count, tightness, shared = int(subset.max()) + 1, cosine.mean().item(), _shared_factors(run.data, subset)
-    _keep(run, "subsets", "cosines", cosine, dict(epoch=epoch, subsets=count, tightness=tightness, shared=shared))
+    report = dict(epoch=epoch, subsets=count, tightness=tightness, shared=shared)
+    _keep(run, "subsets", "cosines", cosine, report | repeats)
     if rank() == 0:
         _draw_subsets(path, run.data.train, subset, title)
     line = f"partition {len(run.state['partitions'])}  subsets {count:,}  tightness {tightness:.3f}"
     if shared:
         line += "  pairs share" + "".join(f"  {name} {share:.2f}" for name, share in shared.items())
-    say(line)
+    say(line + remark)
+
+
+def _same_side(one: Tensor, other: Tensor) -> float:
+    """Which subset is called 1 means nothing, so this runs from a half, for unrelated even splits, to 1."""
+    same = (one == other).double().mean().item()
+    return max(same, 1 - same)
+
+
+def _repeats(run: _Run, shares: list[float], what: str) -> tuple[dict[str, Any], str]:
+    """For the report and the line: which kept partition a new one is most like, given its share with each."""
+    if not shares:
+        return {}, ""
+    number = len(run.state["partitions"]) - len(shares) + 1 + int(np.argmax(shares))
+    remark = f"; it repeats partition {number} on {max(shares):.0%} of the {what}"
+    return {"repeats": number, "repeated_share": max(shares)}, remark
 
 
 def _next_picture(run: _Run, epoch: int) -> tuple[Path, str]:
@@ -115,12 +134,14 @@ def _matched_share(counts: np.ndarray) -> float:
     return float(counts.max(0).sum() / counts.sum())
 
 
-def report_sides(path: Path, data: Data, side: Tensor, firmness: Tensor, title: str) -> dict[str, Any]:
+def report_sides(
+    path: Path, data: Data, side: Tensor, firmness: Tensor, title: str, remark: str = ""
+) -> dict[str, Any]:
     """Draw a 0/1 split of the training set. Returns, and prints, its sizes and how it agrees with known factors."""
     share = side.double().mean().item()
     scores, chance = agreement(data, side), chance_agreement(data, side)
     draw_sides(path, data, side, title, firmness)
-    say(f"{title}: {share:.0%} of the images are in subset 1")
+    say(f"{title}: {share:.0%} of the images are in subset 1{remark}")
     if scores:
         say("  agreement: " + ", ".join(f"{name} {scores[name]:.2f} (chance {chance[name]:.2f})" for name in scores))
     return {"share": share, "agreement": scores, "chance": chance}
@@ -181,22 +202,23 @@ def _draw_counts(axes: Any, values: Sequence[str], counts: np.ndarray, letters: 
 # ---- Many subsets ----------------------------------------------------------------------------------------------------
 
 
+def _pairs(keys: Tensor) -> int:
+    """How many pairs of images have the same key."""
+    sizes = keys.unique(return_counts=True)[1]
+    return int((sizes * (sizes - 1) // 2).sum())
+
+
 def _shared_factors(data: Data, subset: Tensor) -> dict[str, float]:
     """For each known factor with classes, the share of pairs within a subset that have the same value."""
-
-    def pairs(keys: Tensor) -> int:
-        sizes = keys.unique(return_counts=True)[1]
-        return int((sizes * (sizes - 1) // 2).sum())
-
     shared = {}
     for name, column in data.train.factors.items():
         if name not in data.values:  # a continuous factor
             continue
         known = torch.tensor(column >= 0)
         value = torch.tensor(column)[known]
-        if same_subset := pairs(subset[known]):
+        if same_subset := _pairs(subset[known]):
             subset_and_value = subset[known] * len(data.values[name]) + value  # one number for each combination
-            shared[name] = pairs(subset_and_value) / same_subset
+            shared[name] = _pairs(subset_and_value) / same_subset
     return shared
 
 

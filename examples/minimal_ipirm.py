@@ -98,6 +98,19 @@ def colour_gap(z: Tensor, red: Tensor) -> float:
     return float(cosine[same_colour & other_image].mean() - cosine[~same_colour].mean())
 
 
+@torch.no_grad()
+def mean_cosine(model: nn.Module, x1: Tensor, x2: Tensor) -> float:
+    return float(F.cosine_similarity(model(x1), model(x2)).mean())
+
+
+def variance_share(run: Trained, images: Tensor) -> float:
+    """With g a subset's gradient, the mean penalty is (mean g)² + var(g). This is var(g)'s share, on one batch."""
+    z1, z2 = run.model(augment(images[:100])), run.model(augment(images[:100]))
+    members = [member[:100] for side in run.partitions for member in (1 - side, side)]
+    penalties = torch.stack([subset_risk(z1, z2, member)[1] for member in members]).detach()
+    return float(penalties.sqrt().var(correction=0) / penalties.mean())  # every g is negative, so this is −g
+
+
 def draw_subsets(images: Tensor, partitions: list[Tensor]) -> None:
     figure, axes = plt.subplots(len(partitions), 2, figsize=(8, 2.2), layout="constrained", squeeze=False)
     for p, side in enumerate(partitions):
@@ -128,7 +141,8 @@ if __name__ == "__main__":
     ipirm = train(images)
     for p, side in enumerate(ipirm.partitions):
         same = (side == red.flatten()).float().mean()
-        print(f"partition {p + 1} agrees with colour on {max(same, 1 - same):.0%} of the images")
+        sizes = f"{1 - side.mean():.0%} and {side.mean():.0%}"
+        print(f"partition {p + 1} agrees with colour on {max(same, 1 - same):.0%} of the images; its sizes are {sizes}")
     draw_subsets(images, ipirm.partitions)
 
     torch.manual_seed(1)  # the control has the same first two epochs
@@ -140,4 +154,9 @@ if __name__ == "__main__":
     for name, z in stages.items():
         print(f"{name}: the cosine is {colour_gap(z, red.flatten()):.2f} higher within a colour than across")
     draw_similarities(list(stages.values()), [red.flatten().float()] * 3, list(stages))
+
+    views = mean_cosine(ipirm.model, augment(images), augment(images))
+    recoloured = mean_cosine(ipirm.model, images, images[:, [1, 0, 2]])
+    print(f"IP-IRM: a digit's two views have a cosine of {views:.2f}, and its two colours one of {recoloured:.2f}")
+    print(f"IP-IRM: the variance between subsets is {variance_share(ipirm, images):.2%} of the penalty")
     print("See subsets.png and similarities.png.")

@@ -64,10 +64,14 @@ def refused(*parts):
     return message
 
 
-def pasted(script):
-    """The block that a script marks for pasting, run in an empty module that cannot import common."""
+def marked_blocks(script):
     source = (ROOT / f"{script}.py").read_text(encoding="utf-8")
-    block = source[source.index("# ==== Paste from here") : source.index("# ==== Paste to here")]
+    return re.findall(r"^# ==== Paste from here.*?(?=^# ==== Paste to here)", source, re.DOTALL | re.MULTILINE)
+
+
+def pasted(script, blocks=1):
+    """The first blocks that a script marks for pasting, run in an empty module that cannot import common."""
+    block = "".join(marked_blocks(script)[:blocks])
     module = types.ModuleType("pasted")
     with mock.patch.dict(sys.modules, common=None):
         exec(compile(block, f"pasted from {script}.py", "exec"), vars(module))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -213,3 +214,18 @@ def test_a_run_that_was_stopped_is_not_averaged_with_finished_ones(tiny, capsys,
         run("eval_disentangle --checkpoint finished stopped --fast --out late")["methods"]["vaes model=beta"]["runs"]
         == 2
     )
+
+
+def test_every_metric_bins_continuous_factors():
+    u = np.random.default_rng(0).random((2000, 2))
+    x, y, x_test, y_test = u[500:], u[500:], u[:500], u[:500]
+    assert metrics.mig(u, u) > 0.8 and metrics.irs(u, u) > 0.9
+    assert metrics.modularity(u, u) > 0.99
+    trees = metrics.fit_trees(x, y, x_test, y_test, fast=True, jobs=1)
+    assert trees.accuracy > 0.9 and metrics.dci_disentanglement(trees.importance) > 0.8
+    assert metrics.explicitness(x, y, x_test, y_test) > 0.9
+    for score in (metrics.beta_vae_score, metrics.factor_vae_score):
+        assert score(x, y, x_test, y_test, points=200) > 0.95
+    binned = np.digitize(u, np.quantile(u, np.arange(1, 20) / 20))
+    for score in (partial(metrics.sap, fast=True), metrics.downstream_lr):
+        assert score(x, y, x_test, y_test) == pytest.approx(score(x, binned[500:], x_test, binned[:500]), abs=0.05)

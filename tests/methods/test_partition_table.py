@@ -95,3 +95,18 @@ def test_the_ratio_decides_whether_a_tenth_can_stand_alone():
     free, limited = (simclr_ipirm.find_partition(*views, max_ratio=ratio).bool() for ratio in (10, 2))
     assert max((free == minority).float().mean(), (free != minority).float().mean()) > 0.98
     assert 0.25 < limited.float().mean() < 0.75
+
+
+@pytest.mark.parametrize("method", ["simclr", "kway"])
+def test_a_new_partition_says_how_far_it_repeats_an_earlier_one(method, tiny, no_pictures, capsys):
+    results = run(TRAINERS[method], "--partition-every 1 --epochs 3 --out run --dataset", tiny)
+    *earlier, last = checkpoint("run")["state"]["sides" if method == "simclr" else "subsets"].T
+    if method == "simclr":
+        shares = [max((old == last).double().mean(), (old != last).double().mean()) for old in earlier]
+    else:  # of the pairs that the new one puts together
+        pairs = [(i, j) for i in range(37) for j in range(i) if last[i] == last[j]]
+        shares = [np.mean([old[i] == old[j] for i, j in pairs]) for old in earlier]
+    first, _, third = results["partitions"]
+    assert "repeats" not in first and third["repeats"] == 1 + np.argmax(shares)
+    assert third["repeated_share"] == pytest.approx(float(max(shares)))
+    assert f"it repeats partition {third['repeats']} on {max(shares):.0%}" in capsys.readouterr().out

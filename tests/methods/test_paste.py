@@ -1,14 +1,20 @@
-"""The marked blocks of the IP-IRM scripts and of the supervised baseline, each pasted into an empty module."""
+"""The trainers' marked blocks: each works in an empty module, and is the code that training runs."""
 
+import ast
+import importlib
+import runpy
+import sys
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import pasted
+from helpers import ROOT, TRAINERS, log, marked_blocks, pasted, run, words
 from torch import nn
 from torch.testing import assert_close
+from torchvision.transforms import v2
 
 SIDE = torch.arange(64) % 2
 MODES = {
@@ -39,7 +45,7 @@ def eq2(name, block, z1, z2, sides):
 
 
 def paste(name):
-    return pasted("simclr_ipirm" if name == "hcl" else f"{name}_ipirm")
+    return pasted("simclr_ipirm", blocks=2) if name == "hcl" else pasted(f"{name}_ipirm")
 
 
 @pytest.mark.parametrize("name", ["simclr", "hcl", "moco", "simsiam"])
@@ -108,3 +114,70 @@ def test_pasted_mixup_learns_the_classes():
         loss.backward()
         optimizer.step()
     assert torch.equal(model(x).argmax(1), SIDE)
+
+
+def test_discont_trains_in_a_loop_of_ones_own_with_torchvisions_transforms():
+    block = pasted("discont")
+    x = torch.rand(64, 3, 1, 1) * torch.linspace(0, 1, 8)[:, None].expand(8, 8)  # a colour, fading upwards
+    negative, positive = [[v2.Grayscale(3)], [v2.RandomVerticalFlip(1)]], [v2.GaussianBlur(3, 0.1)]
+
+    copy, mask = block.augmented_copy(x, negative, positive)
+    is_grey, is_flipped = copy.std(1).amax((1, 2)) < 1e-6, copy[:, :, 0].sum((1, 2)) > copy[:, :, -1].sum((1, 2))
+    assert torch.equal(mask, torch.stack([is_grey, is_flipped], 1)) and 40 < mask.sum() < 88
+
+    encoder = nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.Unflatten(1, (4, 4)))  # two chunks, μ and log σ²
+    decoder = nn.Sequential(nn.Flatten(), nn.Linear(12, 192), nn.Unflatten(1, (3, 8, 8)))
+    psi, context, losses = nn.Linear(4, 3), torch.zeros(2, 3), []
+    optimizer = torch.optim.Adam(nn.ModuleList([encoder, decoder, psi]).parameters(), 0.01)
+    for _ in range(80):
+        copy, mask = block.augmented_copy(x, negative, positive)
+        z, a = encoder(x), encoder(copy)
+        z_u = z[:, 2] + (z[:, 3] / 2).exp() * torch.randn(64, 4)
+        reconstruction = block.reconstruction_loss(decoder(torch.cat([z[:, :2], z_u[:, None]], 1)), x)
+        kl, centre = block.kl_loss(z[:, 2], z[:, 3]), block.centre_loss(psi(z[:, :2]), context)
+        loss = block.discont_loss(reconstruction, kl, centre, block.augmentation_loss(z[:, :3], a[:, :3], mask)).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        context = block.context_step(context, psi(z[:, :2]), 0.01)
+        losses.append(loss.item())
+    assert losses[-1] < 0.1 * losses[0]
+
+
+# ---- No decoy --------------------------------------------------------------------------------------------------------
+
+MORE_COMMANDS = ["vaes --model beta --arch mlp", "vaes --model anneal --arch mlp"]
+
+
+@pytest.mark.parametrize("script", sorted({command.split()[0] for command in TRAINERS.values()}))
+def test_training_calls_every_function_of_a_block(script, tiny, no_pictures):
+    tree = ast.parse("".join(marked_blocks(script)))
+    defined, called = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}, set()
+    source = importlib.import_module(script).__file__
+    sys.settrace(lambda frame, *_: called.add(frame.f_code.co_name) if frame.f_code.co_filename == source else None)
+    try:
+        for command in [*TRAINERS.values(), *MORE_COMMANDS]:
+            if command.split()[0] == script:
+                run(command, "--epochs 1 --dataset", tiny)
+    finally:
+        sys.settrace(None)
+    assert defined and defined - called == set()
+
+
+@pytest.mark.parametrize("script", ["simclr_ipirm", "moco_ipirm", "simsiam_ipirm", "kway_ipirm"])
+def test_editing_the_penalty_s_line_in_a_copy_changes_the_loss(script, tiny, no_pictures):
+    line, source = "penalty = gradient.square()", (ROOT / f"{script}.py").read_text(encoding="utf-8")
+    assert source.count(line) == 1 and line in marked_blocks(script)[0]
+    Path("mine.py").write_text(source.replace(line, "penalty = 100 * gradient.square()"), encoding="utf-8")
+    flags = words("--arch mlp --epochs 1 --batch-size 20 --partition-start 0 --partition random --dataset", tiny)
+    runpy.run_path("mine.py")["main"]([*flags, "--out", "edited"])
+    run(script, *flags, "--out plain")
+    (edited,), (plain,) = log("edited"), log("plain")
+    assert edited["penalty"] == pytest.approx(100 * plain["penalty"], rel=0.3) and edited["loss"] > plain["loss"]
+
+
+@pytest.mark.parametrize("script", ["simclr_ipirm", "moco_ipirm", "simsiam_ipirm"])
+def test_a_block_is_short_and_starts_with_the_equations(script):
+    lines = marked_blocks(script)[0].splitlines()
+    headings = [line[7:12] for line in lines[:100] if line.startswith("# ---- ")]
+    assert len(lines) <= 250 and headings[:3] == ["Eq. 1", "Eq. 2", "Eq. 3"]

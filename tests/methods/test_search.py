@@ -33,7 +33,7 @@ def steps(function):
     return tuple(ast.unparse(node) for node in definition.body[bool(ast.get_docstring(definition)) :])
 
 
-SHARED = "subsets search_objective find_partition _small_starts score_partitions search_is_due next_partition"
+SHARED = "subsets search_objective find_partition score_partitions search_is_due next_partition"
 
 
 @pytest.mark.parametrize("name", [*SHARED.split(), "measure_firmness"])
@@ -72,12 +72,15 @@ def test_simsiam_s_best_partition_is_a_threshold_on_the_errors(capsys):
     assert "by chance" in capsys.readouterr().out
 
 
-def test_simsiam_s_plain_form_is_what_training_computes():
+def test_simsiam_s_risks_match_the_literal_form():
     p, z = torch.nn.functional.normalize(torch.randn(2, 12, 5), dim=2)
     inside = torch.arange(12) < 7
     error = simsiam_ipirm.errors(p, p, z, z)[:, 0]
     at_once = simsiam_ipirm.subset_risks(error, error, inside[:, None].float())
-    torch.testing.assert_close(torch.cat(at_once), torch.stack(simsiam_ipirm.risk_of_one_subset(p[inside], z[inside])))
+    theta = torch.ones((), requires_grad=True)
+    loss = (theta * p[inside] - z[inside]).square().sum(1).mean()
+    (gradient,) = torch.autograd.grad(loss, theta)
+    torch.testing.assert_close(torch.cat(at_once), torch.stack([loss, gradient**2]))
 
 
 @pytest.mark.parametrize("script", [simclr_ipirm, moco_ipirm])

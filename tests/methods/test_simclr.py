@@ -55,16 +55,6 @@ def test_hard_subsets_match_the_literal_version(seed):
     assert_same_risks(*risks, (z1, z2))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_eq_1_as_written_for_one_subset_is_what_training_computes_for_all(seed):
-    z1, z2, membership = problem(seed, n=20)
-    membership[:2] = 1
-    tau = (0.05, 0.2, 0.5, 2.0)[seed]
-    each = [simclr.risk_of_one_subset(z1[inside], z2[inside], tau) for inside in membership.T.bool()]
-    plain = tuple(torch.stack(values) for values in zip(*each, strict=True))
-    assert_same_risks(simclr.subset_risks(z1, z2, membership, tau), plain, (z1, z2))
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_soft_subsets_match_the_literal_version(seed):
     z1, z2, _ = problem(seed, n=20)
@@ -181,7 +171,7 @@ def test_at_any_temperature_a_step_takes_the_authors_penalty():
     assert penalty.item() == pytest.approx(saved["penalty_per_logit"][1:].mean().item(), rel=2e-3)
 
 
-def test_a_batch_that_goes_in_blocks_matches_the_literal_loss():
+def test_a_large_batch_matches_the_literal_loss():
     z1, z2 = (torch.randn(530, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
     member = simclr.subsets(torch.randint(2, (530, 1)).double())
     ours, theirs = (

@@ -115,7 +115,7 @@ def test_an_interrupted_fit_resumes_while_its_traceback_is_held(name, tiny):
         (dict(epochs=0), "--epochs"),
         (dict(epochs=2.5), "--epochs"),
         (dict(epochs=True), "--epochs"),
-        (dict(epochs=[1, 2]), "unrecognized arguments: 2"),
+        (dict(epochs=[1, 2]), "epochs takes text or a number, and not a list"),
         (dict(lr=-1), "--lr"),
         (dict(precision="half"), "--precision"),
         (dict(resume="no"), "--resume"),
