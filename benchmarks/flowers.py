@@ -19,8 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFilter, ImageOps
-from sklearn.metrics import adjusted_rand_score
+from PIL import Image, ImageDraw
 
 import common
 from benchmarks.lab import PROBES, Lab, Result, seeded, show
@@ -129,46 +128,6 @@ def splits(lab: Lab) -> None:
     draw_ends(Path(lab.args.out, "find_splits.png"), rows)
 
 
-STYLES: dict[str, Callable[[Image.Image], Image.Image]] = {
-    "photo": lambda photo: photo,
-    "grey": lambda photo: ImageOps.grayscale(photo),
-    "sketch": lambda photo: ImageOps.grayscale(photo).filter(ImageFilter.CONTOUR),
-    "mosaic": lambda photo: photo.resize((16, 16)).resize(photo.size, Image.Resampling.NEAREST),
-}
-
-
-def groups(lab: Lab) -> None:
-    """The search against k-means: on one factor of four values, and on two independent factors of two."""
-    paths, rng = find_images(lab.args.folder), np.random.default_rng(0)
-    paths = [paths[i] for i in rng.permutation(len(paths))[:400]]
-    truth = {"styles": {"style": rng.integers(4, size=400)}}
-    truth["marks"] = {"watermark": rng.integers(2, size=400), "grey": rng.integers(2, size=400)}
-    args = data_args("--precision", lab.args.precision)
-    encoder = common.load_encoder(RESNET, args.device).at_size(160)
-    example = importlib.import_module("examples.find_splits")
-
-    print("\nAdjusted Rand index\n\n| factor | best single partition | first two together | --groups 2 | --groups 4 |")
-    print("|" + " --- |" * 5)
-    for name, factors in truth.items():
-        images = []
-        for i, path in enumerate(paths):
-            photo = ImageOps.fit(open_image(path), (160, 160))
-            if name == "styles":
-                photo = list(STYLES.values())[factors["style"][i]](photo)
-            else:
-                photo = stock_watermark(photo) if factors["watermark"][i] else photo
-                photo = STYLES["grey"](photo) if factors["grey"][i] else photo
-            images.append(np.asarray(photo.convert("RGB")))
-        features = common.features(encoder, common.Split.of(np.stack(images)), args)
-        common.seed(0)
-        sides = [side for side, _ in example.find_splits(features, 4)]
-        others = [2 * sides[0] + sides[1], *(example.find_groups(features, count)[0] for count in (2, 4))]
-        for factor, values in factors.items():
-            scores = [max(adjusted_rand_score(values, side) for side in sides)]
-            scores += [adjusted_rand_score(values, found) for found in others]
-            print(f"| {factor} | {' | '.join(f'{score:.2f}' for score in scores)} |", flush=True)
-
-
 def frozen(lab: Lab) -> None:
     arms = {"ResNet-18 at 96 px": (RESNET, 96), "ResNet-18 at 224 px": (RESNET, 224), "DINOv2-small": (DINO, 224)}
     show("Test: frozen encoders", {name: [probe_frozen(lab, *arm)] for name, arm in arms.items()}, PROBES)
@@ -192,7 +151,7 @@ def init(lab: Lab) -> None:
     show(f"Test: {base}; seeds 1 and 2", lab.run(seeded(chosen, base, [1, 2])), PROBES)
 
 
-STUDIES = {"splits": splits, "groups": groups, "frozen": frozen, "init": init}
+STUDIES = {"splits": splits, "frozen": frozen, "init": init}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The default recipe for your own photos, beside release d0feeb6's settings and beside lightly.
+"""The default recipe for your own photos, alone and beside lightly.
 
   python -m benchmarks.photos --cifar10 cifar10/ cifar large      the targets on CIFAR-10, as a folder of one's own
   python -m benchmarks.photos --flowers flowers/ flowers           a few hundred photos
@@ -27,10 +27,9 @@ import common
 from benchmarks import lab as labs
 from benchmarks import peer
 from benchmarks.lab import PROBES, Result, show
-from benchmarks.timing import in_fresh_process, report
+from benchmarks.timing import in_fresh_process
 from disentangled_io.commands import keep_freed_memory
 
-OLD = "--arch convnet --precision fp32"  # the settings of d0feeb6, which also did not keep freed memory
 TIMED = PROBES | {"seconds": "seconds"}
 SEEDS = range(3)
 
@@ -49,8 +48,7 @@ def _train(command: str, dataset: str, out: Path) -> Result:
         encoder, seconds = peer.train_with_lightly(data, args, workers=0, clock=time.process_time)
         everything = common.load_data(common.with_flags(args, limit=None))
         return common.probe(encoder, everything, args) | {"seconds": sum(seconds)}
-    if OLD not in command:
-        keep_freed_memory()
+    keep_freed_memory()
     if name == "untrained":
         common.seed(args.seed)
         untrained = common.untrained_like(common.Encoder.from_args(args), data, args)
@@ -109,23 +107,16 @@ def _show_pixels(runs: Sequence[Result]) -> None:
 
 
 OURS = {epochs: f"simclr_ipirm --epochs {epochs}" for epochs in (1, 2, 10)}
-THEN = {epochs: f"simclr_ipirm {OLD} --epochs {epochs}" for epochs in (2, 10)}
 
 
 def cifar(args: argparse.Namespace) -> None:
-    arms = {"d0feeb6, 10 epochs": THEN[10], **{f"ours, {epochs} epoch(s)": OURS[epochs] for epochs in OURS}}
-    results = run({"untrained": "untrained"} | arms, args.cifar10, args.out)
-    singles = {"ours in fp32, 2 epochs": f"{OURS[2]} --precision fp32", "d0feeb6, 2 epochs": THEN[2]}
-    results |= run(singles, args.cifar10, args.out, seeds=[0])
+    arms = {"untrained": "untrained"} | {f"{epochs} epoch(s)": command for epochs, command in OURS.items()}
+    results = run(arms, args.cifar10, args.out)
     show("CIFAR-10, test images", results, TIMED)
-    _, old, one, two, ten, fp32, old_two = results.values()
+    _, _, two, ten = results.values()
     _show_pixels(two)
-
     _target("linear accuracy after 2 epochs", mean(two), 0.64)
     _target("linear accuracy after 10 epochs", mean(ten), 0.68)
-    report("an fp32 epoch against d0feeb6's", mean(fp32, "seconds"), mean(old_two, "seconds"), most=1)
-    enough = next(runs for runs in (one, two, ten) if mean(runs) >= mean(old))
-    report("sooner at d0feeb6's ten-epoch accuracy", mean(old, "seconds"), mean(enough, "seconds"), least=6)
 
 
 def large(args: argparse.Namespace) -> None:
@@ -135,12 +126,9 @@ def large(args: argparse.Namespace) -> None:
 
 
 def flowers(args: argparse.Namespace) -> None:
-    arms = {"d0feeb6": f"simclr_ipirm {OLD}", "untrained": "untrained", "ours": "simclr_ipirm"}
-    results = run(arms, args.flowers, args.out)
+    results = run({"untrained": "untrained", "ours": "simclr_ipirm"}, args.flowers, args.out)
     show("Flowers with no flags, test images", results, TIMED)
     _show_pixels(results["ours"])
-    for probe, key in PROBES.items():
-        _target(f"{probe} above d0feeb6's", mean(results["ours"], key) - mean(results["d0feeb6"], key), 0.08)
 
 
 # lightly's CIFAR-10 benchmark has batch 128 at its base rate. --limit stops it part of the way through an epoch.
@@ -157,7 +145,7 @@ def lightly(args: argparse.Namespace) -> None:
 
 def curve(args: argparse.Namespace) -> None:
     """Each point is a whole run with seed 0, so every schedule has come to its end."""
-    lines = {"ours": list(OURS.values()), "ours, convnet in fp32": list(THEN.values()), **LIGHTLY}
+    lines = {"ours": list(OURS.values()), **LIGHTLY}
     with common.figure(Path(args.out, "photos.png"), 6.5, 3.8) as canvas:
         axes = canvas.subplots()
         for name, commands in lines.items():

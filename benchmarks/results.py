@@ -7,18 +7,11 @@ Several copies may run at once and share the work. Each study prints its tables 
 """
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import numpy as np
-import torch
 from scipy.stats import spearmanr
-from torch import Tensor
 
-import common
-import discont as script
-from benchmarks.lab import PROBES, Lab, Result, baselines, make_parser, run_studies, seeded, show
+from benchmarks.lab import PROBES, Lab, baselines, make_parser, run_studies, seeded, show
 
 # ---- IP-IRM on digits ------------------------------------------------------------------------------------------------
 
@@ -107,47 +100,8 @@ def cars(lab: Lab) -> None:
     show_swaps(lab, base, seeded({"DisCont": "discont"}, base, [0]))
 
 
-def _forward_with_sampled_z_u(model: script.DisCont, *inputs: Any, forward: Any = script.DisCont.forward) -> Any:
-    """The authors' L_A compares two samples, which differ by √2 deviations more than their means do."""
-    out = forward(model, *inputs)
-    noise = 2**0.5 * (out.log_variance / 2).exp() * torch.randn_like(out.log_variance)
-    return out._replace(a=torch.cat([out.a[:, :-1], (out.a[:, -1] + noise)[:, None]], 1))
-
-
-@torch.no_grad()
-def _use_of_z_u(folder: Path) -> Result:
-    """On test images: the KL, the part of it that is from the means, and the error with another image's z_u."""
-    model, args = script.load(folder), common.read_run(folder, "discont").args
-    test = common.load_data(args).test
-    assert test is not None
-    x = common.plain_view(test.sample(500).images(), args.image_size)
-    chunks, log_variance = model.encode(x)
-    swapped = chunks.clone()
-    swapped[:, -1] = chunks[np.random.default_rng(0).permutation(len(x)), -1]
-
-    def error(code: Tensor) -> float:
-        return script.reconstruction_loss(model.decode(code), x).mean().item()
-
-    kl = script.kl_loss(chunks[:, -1], log_variance).mean().item()
-    spread = chunks[:, -1].var(0).sum().item() / 2
-    return {"KL": kl, "from the means' spread": spread, "L_R": error(chunks), "with another's z_u": error(swapped)}
-
-
-def unspecified(lab: Lab) -> None:
-    """Why does z_u end unused? The authors' code averages L_A over 32 numbers and L_R over 12,288: a ratio of 384."""
-    base = f"discont {lab.dataset('sprites')} --preset sprites --width 16 --lr 2e-3 --epochs 20"
-    flags = {"the paper's weights": "", "no L_A": "--lambda-augment 0", "no L_KL": "--lambda-kl 0"}
-    flags |= {"chunks of width 2": "--chunk-dim 2", "the authors' L_A": "--lambda-augment 384"}
-    commands = {name: [f"{base} {own}"] for name, own in flags.items()}
-    with mock.patch.object(script.DisCont, "forward", _forward_with_sampled_z_u):
-        lab.run({"": commands["the authors' L_A"]})
-    lab.run(commands)
-    results = {name: [_use_of_z_u(lab.folder(command))] for name, (command,) in commands.items()}
-    show(f"Test: {base}", results, {column: column for column in results["no L_A"][0]})
-
-
 STUDIES: dict[str, Callable[[Lab], None]] = {
-    study.__name__: study for study in (defaults, searches, dsprites, discont, short_swaps, cars, unspecified)
+    study.__name__: study for study in (defaults, searches, dsprites, discont, short_swaps, cars)
 }
 
 

@@ -41,7 +41,7 @@ IN_THE_LOOP = {
     RANDOM: "--method random",
     ALONE: "--method change --lambda-change 300",
 }
-LOW_TEMPERATURES, HIGH_TEMPERATURES = (0.02, 0.05, 0.1), (0.1, 0.2, 0.5)  # for data with a shortcut, and without
+TEMPERATURES = 0.02, 0.05, 0.1
 KWAY_OPTIONS = "--temperature 0.1 --lambda1 0.5", "--temperature 0.05 --lambda1 3", "--temperature 0.05 --lambda1 10"
 WEIGHTS = 10, 100, 300
 
@@ -63,7 +63,7 @@ def tune(lab: Lab, column: Column) -> dict[str, str]:
             rows[row] = max(own, key=lambda flags: results[flags][0][column.score])
 
     options = {row: [f"{rows[row]} {flags}" for flags in KWAY_OPTIONS] for row in (KWAY, RANDOM)}
-    choose({SIMCLR: [f"{rows[SIMCLR]} --temperature {tau}" for tau in LOW_TEMPERATURES], **options})
+    choose({SIMCLR: [f"{rows[SIMCLR]} --temperature {tau}" for tau in TEMPERATURES], **options})
     bases = {SIMCLR_TERM: rows[SIMCLR], KWAY_TERM: rows[KWAY]}
     choose({row: [f"{base} --lambda-change {weight}" for weight in WEIGHTS] for row, base in bases.items()})
     return rows
@@ -80,10 +80,7 @@ def on_test_images(
 def report(lab: Lab, command: str, rows: Mapping[str, str], three_seeds: Sequence[str] = ()) -> None:
     results = on_test_images(lab, command, rows, three_seeds)
     named = {f"{row}: `{rows[row]}`": results[row] for row in rows}
-    if command.startswith("kway_ipirm"):
-        show(f"Test: {command}", labs.baselines(results[SIMCLR]) | named, labs.PROBES)
-    else:
-        show(f"Test: {command}", named, {"notebook's score": "accuracy", "fitted": "fitted"})
+    show(f"Test: {command}", labs.baselines(results[SIMCLR]) | named, labs.PROBES)
 
 
 # ---- The columns -----------------------------------------------------------------------------------------------------
@@ -120,13 +117,6 @@ def draw(path: Path, curves: Mapping[str, list[list[float]]]) -> None:
         axes.legend(frameon=False, loc="upper center", ncols=2)
 
 
-def full_randbits(lab: Lab) -> None:
-    """The notebook's own size, at the two ends, with the small version's settings."""
-    rows = tune(lab, Column(f"{SMALL_RANDBITS} 10", "accuracy"))
-    for bits in (20, 0):
-        report(lab, f"benchmarks.randbits --bits {bits}", {row: rows[row] for row in (PIXELS, SIMCLR, SIMCLR_TERM)})
-
-
 def write_tinted(path: Path, data_dir: str) -> None:
     """MNIST at 16 px, each digit mixed half and half with a colour of its own."""
     digits = load_cmnist(Reader("cmnist", Notes(), data_dir))
@@ -157,22 +147,11 @@ def faces(lab: Lab) -> None:
     report(lab, command, rows, [SIMCLR, KWAY, SIMCLR_TERM, KWAY_TERM])
 
 
-def cifar_bits(lab: Lab) -> None:
-    loop = f"benchmarks.randbits {lab.dataset('cifar10')} --bits"
-    report(lab, f"{loop} 8", tune(lab, Column(f"{loop} 8", "fitted")))
-    clean = {tau: f"{IN_THE_LOOP[SIMCLR]} --temperature {tau}" for tau in HIGH_TEMPERATURES}  # what the bits cost
-    tried = lab.run({flags: [f"{loop} 0 {flags} --validation"] for flags in clean.values()})
-    report(lab, f"{loop} 0", {SIMCLR: max(tried, key=lambda flags: tried[flags][0]["fitted"])})
-
-
-STUDIES: dict[str, Callable[[Lab], None]] = {
-    study.__name__: study for study in (randbits, faces, tint, cifar_bits, full_randbits)
-}
+STUDIES: dict[str, Callable[[Lab], None]] = {study.__name__: study for study in (randbits, faces, tint)}
 
 
 def main(argv: common.Argv = None) -> None:
     parser = labs.make_parser(__doc__, STUDIES, out="runs/shortcuts")
-    parser.add_argument("--cifar10", default="cifar10", help="a folder or .npz to use in its place")
     parser.add_argument("--faces", default="yale_b", help="Extended Yale B, cropped, with a folder per person")
     labs.run_studies(parser, STUDIES, argv)
 
