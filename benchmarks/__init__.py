@@ -1,1 +1,1 @@
-"""Measurements behind docs/results.md and speed.md. Run them from the repository root: python -m benchmarks.NAME"""
+"""Measurements behind the manual's figures. Run them from the repository root: python -m benchmarks.NAME"""

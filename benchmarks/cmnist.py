@@ -1,10 +1,10 @@
-"""The IP-IRM paper's experiment on coloured MNIST, at full length: the study of docs/cmnist.md.
+"""The IP-IRM paper's experiment on coloured MNIST, at full length: a study of docs/results.md.
 
   python -m benchmarks.cmnist                                      every run; stop it at any time, and it resumes
   python -m benchmarks.cmnist SimCLR IP-IRM                        those of some methods
   python -m benchmarks.cmnist --record docs/cmnist.jsonl --report  the tables of our runs
 
-Each finished run adds a line to the record, and what the record holds at that --precision is not run again. Several
+Each finished run adds a line to the record, and what the record holds is not run again. Several
 copies may run at once and share the work.
 """
 
@@ -121,35 +121,34 @@ def measure(lab: Lab, trial: Trial) -> Result:
     return line
 
 
-def read_record(path: Path) -> dict[tuple[Trial, str], Result]:
-    """Each run, under its trial and its precision."""
+def read_record(path: Path) -> dict[Trial, Result]:
     lines = map(json.loads, path.read_text("utf-8").splitlines())
-    return {(Trial(*map(line.get, Trial._fields)), line["precision"]): line for line in lines}
+    return {Trial(*map(line.get, Trial._fields)): line for line in lines}
 
 
 def complete(lab: Lab, trial: Trial) -> None:
     """Run it and record it, unless the record has it or another copy is at it."""
     with suppress(Timeout), FileLock(Path(lab.args.out, "-".join(map(str, trial)) + ".lock"), timeout=0):
-        if (trial, lab.args.precision) not in read_record(lab.args.record):
+        if trial not in read_record(lab.args.record):
             line = json.loads(json.dumps(measure(lab, trial)), parse_float=lambda text: round(float(text), 4))
             with lab.args.record.open("a", encoding="utf-8") as record:
                 print(json.dumps(line, ensure_ascii=False), file=record)
 
 
-def report(record: dict[tuple[Trial, str], Result]) -> None:
+def report(record: dict[Trial, Result]) -> None:
     for colours, flags in COLOURS.items():
         runs: dict[str, list[Result]] = {}
         for method in METHODS:
-            for (trial, precision), run in record.items():
+            for trial, run in record.items():
                 if (trial.colours, trial.method) == (colours, method):
-                    runs.setdefault(f"{method} in {precision}", []).append(run)
+                    runs.setdefault(method, []).append(run)
         labs.show(flags, {f"{name} ({len(own)})": own for name, own in runs.items()}, COLUMNS)
         if searched := [run["partitions"] for own in runs.values() for run in own if "partitions" in run]:
             by_epoch = {f"epoch {found[0]['epoch']}": found for found in zip(*searched, strict=True)}
             labs.show("The partitions' agreement", by_epoch, {name: name for name in ("colour", "digit", "slant")})
     moves = [run["fast"] for run in record.values() if run["method"] != UNTRAINED]
     labs.show("What --fast adds to the trained encoders' scores", {"": moves}, {key: key for key in MOVED_BY_FAST})
-    print(f"\n{len({trial for trial, _ in record} & set(trials()))} of {len(trials())} runs are recorded")
+    print(f"\n{len(set(record) & set(trials()))} of {len(trials())} runs are recorded")
 
 
 def main(argv: common.Argv = None) -> None:

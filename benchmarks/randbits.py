@@ -6,7 +6,6 @@ encoder, crops, optimiser and score are those of the authors' notebook randbits_
 the scripts', which take negatives from both views, where the notebook takes them from the other view alone.
 
   python -m benchmarks.randbits --bits 20 --method simclr --lambda-change 300
-  python -m benchmarks.randbits --bits 8 --method kway --dataset cifar10
 """
 
 import time
@@ -62,23 +61,6 @@ def crop(images: Tensor) -> Tensor:
     area, aspect, corner = torch.rand(len(images), 22).split([10, 10, 2], 1)
     boxes = common.random_boxes(area, aspect, corner, side, side, min_area=0.5)
     return common.resized_crop(images, boxes, side)
-
-
-def load_photos(args: Args) -> tuple[Images, Images]:
-    """uint8 training images, and the images to score on as the encoder takes them."""
-    parser = common.Parser("randbits", None)
-    parser.add_data_flags()
-    flags = ["--dataset", args.dataset, "--data-dir", args.data_dir, "--limit", str(SMALL_COUNT)]
-    data = common.load_data(parser.parse([*flags, "--validation"] if args.validation else flags))
-    assert data.test and data.label
-    generator = torch.Generator().manual_seed(args.seed)
-
-    def with_bits(split: common.Split, label: str) -> Images:
-        bits = torch.randint(2, (len(split), args.bits), generator=generator).float()
-        return Images(split.images(), bits, torch.tensor(split.factors[label]))
-
-    train, test = with_bits(data.train, data.label), with_bits(data.test, data.label)
-    return train, test._replace(images=common.plain_view(test.images, SMALL_SIDE))
 
 
 # ---- Model -----------------------------------------------------------------------------------------------------------
@@ -240,7 +222,6 @@ def parse_args(argv: common.Argv = None) -> Args:
     add = parser.add_argument
     add("--method", choices=METHODS, default="simclr", help="random is k-way on random groups; change, the term alone")
     add("--bits", type=common.WHOLE, default=10, help="random bits added to each image")
-    add("--dataset", default="mnist", help="or photos of ten classes, which get --small and SimCLR's augmentation")
     add("--data-dir", default=common.default_data_dir(), help="where named data sets are kept")
     add("--small", action="store_true", help="a fifth of the images and of the batch, at 15 px")
     add("--validation", action="store_true", help="score on validation images and leave the test set unseen")
@@ -256,7 +237,6 @@ def parse_args(argv: common.Argv = None) -> Args:
         parser.error("this loop runs on a CPU")
     if args.method == "change" and not args.lambda_change:
         parser.error("--method change needs a --lambda-change")
-    args.small = args.small or args.dataset != "mnist"
     return args
 
 
@@ -264,10 +244,7 @@ def parse_args(argv: common.Argv = None) -> Args:
 def main(argv: common.Argv = None) -> None:
     args = parse_args(argv)
     with common.Output(args) as output:
-        if args.dataset == "mnist":
-            results = train_and_score(*load_digits(args), crop, args)
-        else:
-            results = train_and_score(*load_photos(args), common.Augment(SMALL_SIDE, crop_area=0.2), args)
+        results = train_and_score(*load_digits(args), crop, args)
         common.write_json(output.claim() / "results.json", results)
     common.say(common.table(list(results.items())))
 

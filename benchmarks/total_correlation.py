@@ -1,4 +1,4 @@
-"""The bias of β-TCVAE's total correlation, as docs/vaes.md gives it: python -m benchmarks.total_correlation"""
+"""The bias of β-TCVAE's total correlation, for docs/autoencoders.md: python -m benchmarks.total_correlation"""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A network and an augmentation of your own. docs/own_network.md says what each must do.
+"""A network and an augmentation of your own. docs/api.md says what each must do.
 
 python simclr_ipirm.py --dataset photos/ --image-size 64 --arch examples/my_network.py:mobilenet \
     --augment examples/my_network.py:views

@@ -1,5 +1,5 @@
 #!/bin/bash
-# IP-IRM on STL-10 under Slurm, as docs/cluster.md describes. Submit it from the repository's root, with the Python
+# IP-IRM on STL-10 under Slurm, as docs/running.md describes. Submit it from the repository's root, with the Python
 # environment active. Flags before the file's name go to Slurm, and those after it go to simclr_ipirm.py.
 #
 #   sbatch examples/stl10.sbatch

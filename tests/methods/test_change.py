@@ -46,7 +46,7 @@ def test_the_layer_exists_only_with_the_flag_and_learns(no_pictures):
     assert "change" not in log("off")[0] and log("on")[-1]["change"] < 0.95 * log("on")[0]["change"]
 
 
-@pytest.mark.parametrize("page", ["kway_ipirm.py", "docs/kway_ipirm.md"])
+@pytest.mark.parametrize("page", ["kway_ipirm.py", "docs/shortcuts.md"])
 def test_the_recipe_s_loader_keeps_the_groups(page):
     (recipe,) = re.findall(r"loader = (.*)", (ROOT / page).read_text(encoding="utf-8"))
     subset = torch.randperm(1000) % 100

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import runpy
 import sys
 from contextlib import nullcontext
@@ -125,22 +126,19 @@ def test_discont_trains_in_a_loop_of_ones_own_with_torchvisions_transforms():
     is_grey, is_flipped = copy.std(1).amax((1, 2)) < 1e-6, copy[:, :, 0].sum((1, 2)) > copy[:, :, -1].sum((1, 2))
     assert torch.equal(mask, torch.stack([is_grey, is_flipped], 1)) and 40 < mask.sum() < 88
 
-    encoder = nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.Unflatten(1, (4, 4)))  # two chunks, μ and log σ²
-    decoder = nn.Sequential(nn.Flatten(), nn.Linear(12, 192), nn.Unflatten(1, (3, 8, 8)))
-    psi, context, losses = nn.Linear(4, 3), torch.zeros(2, 3), []
-    optimizer = torch.optim.Adam(nn.ModuleList([encoder, decoder, psi]).parameters(), 0.01)
+    encoder, decoder, psi = nn.Linear(192, 16), nn.Linear(12, 192), nn.Linear(4, 3)
+    names = vars(block) | dict(x=x, k=2, d=4, lr=0.01, v2=v2, negative=negative, psi=psi, context=None)
+    names["standardise"] = nn.BatchNorm1d(8, affine=False)
+    names["encoder"] = lambda images: encoder(images.flatten(1)).split([8, 4, 4], 1)
+    names["decoder"] = lambda z_f, z_u: decoder(torch.cat([z_f.flatten(1), z_u], 1)).view_as(x)
+    recipe = "\n".join(re.findall(r"^# {7}(.*)", marked_blocks("discont")[0], re.MULTILINE))
+    optimizer, losses = torch.optim.Adam(nn.ModuleList([encoder, decoder, psi]).parameters(), 0.01), []
     for _ in range(80):
-        copy, mask = block.augmented_copy(x, negative, positive)
-        z, a = encoder(x), encoder(copy)
-        z_u = z[:, 2] + (z[:, 3] / 2).exp() * torch.randn(64, 4)
-        reconstruction = block.reconstruction_loss(decoder(torch.cat([z[:, :2], z_u[:, None]], 1)), x)
-        kl, centre = block.kl_loss(z[:, 2], z[:, 3]), block.centre_loss(psi(z[:, :2]), context)
-        loss = block.discont_loss(reconstruction, kl, centre, block.augmentation_loss(z[:, :3], a[:, :3], mask)).mean()
+        exec(recipe, names)
         optimizer.zero_grad()
-        loss.backward()
+        names["loss"].backward()
         optimizer.step()
-        context = block.context_step(context, psi(z[:, :2]), 0.01)
-        losses.append(loss.item())
+        losses.append(names["loss"].item())
     assert losses[-1] < 0.1 * losses[0]
 
 

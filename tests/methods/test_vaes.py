@@ -70,7 +70,7 @@ def test_total_correlation_is_right_on_wide_posteriors():
 
 
 def test_total_correlation_reads_too_low_on_independent_codes_as_the_docs_say():
-    page = (ROOT / "docs" / "vaes.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "autoencoders.md").read_text(encoding="utf-8")
     stated = re.search(r"as low as (\S+) at batch 128, and (\S+) at\s+batch 2,048", page).groups()
     small, large = (total_correlation.reading(0.25, batch_size, codes=8192) for batch_size in (128, 2048))
     assert small < large < 0

@@ -1,4 +1,4 @@
-"""The study of docs/cmnist.md: its measure of slant, and its record."""
+"""The study of coloured MNIST: its measure of slant, and its record."""
 
 import json
 
@@ -38,7 +38,4 @@ def test_a_recorded_run_is_not_repeated_on_another_machine(monkeypatch, capsys):
 
     cmnist.main("--out elsewhere --record record.jsonl".split())
     second = capsys.readouterr().out
-    assert "running" not in second and "| IP-IRM in fp32 (1) | 0.250 |" in second and first.endswith(second)
-    cmnist.main("--out elsewhere --record record.jsonl --precision bf16".split())
-    third = capsys.readouterr().out
-    assert "running" in third and "| IP-IRM in fp32 (1) |" in third and "| IP-IRM in bf16 (1) |" in third
+    assert "running" not in second and "| IP-IRM (1) | 0.250 |" in second and first.endswith(second)

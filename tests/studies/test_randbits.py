@@ -4,11 +4,9 @@ from argparse import Namespace
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import patterned, run
 from torch.testing import assert_close
 
 import kway_ipirm
@@ -64,14 +62,6 @@ def test_raw_pixels_are_scored_as_they_are():
     assert randbits.train_and_score(images, images, lambda x: x, args)["fitted"] == 1
     blank = images._replace(images=torch.zeros_like(pictures))
     assert randbits.train_and_score(images, blank, lambda x: x, args)["fitted"] == 0.1
-
-
-def test_photos_train_with_the_term():
-    labels = np.arange(300) % 3
-    np.savez("photos.npz", images=patterned(labels), labels=labels)
-    with mock.patch.object(kway_ipirm, "change_loss", wraps=kway_ipirm.change_loss) as term:
-        results = run("benchmarks.randbits --dataset photos.npz --bits 0 --epochs 2 --lambda-change 1 --out run")
-    assert results["fitted"] > 0.9 and term.call_args.args[0].shape == (40, 3 * 15 * 15)
 
 
 def test_the_study_tunes_on_validation_images_and_reports_test_images(capsys):
