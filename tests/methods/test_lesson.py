@@ -1,5 +1,6 @@
 """The examples that teach IP-IRM."""
 
+import re
 import runpy
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,10 @@ def test_the_lesson_finds_colour(capsys, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     lesson = runpy.run_path(LESSON, run_name="__main__")
     same = (lesson["ipirm"].partitions[0] == lesson["red"].flatten()).float().mean()
-    assert max(same, 1 - same) > 0.95 and "partition 1 agrees with colour" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert max(same, 1 - same) > 0.95 and "partition 1 agrees with colour" in printed
+    views, recoloured, variance = map(float, re.findall(r"-?\d+\.\d+", printed)[-3:])
+    assert views > 0.8 and abs(recoloured) < 0.2 and 0 < variance < 0.1  # per cent
     assert {path.name for path in Path().glob("*.png")} == {"subsets.png", "similarities.png"}
     start, simclr, ipirm = (lesson["colour_gap"](z, lesson["red"].flatten()) for z in lesson["stages"].values())
     assert start > 0.5 and simclr > ipirm + 0.1

@@ -3,7 +3,8 @@
 import importlib
 import re
 import shlex
-import shutil
+import subprocess
+import sys
 from functools import partial, reduce
 from pathlib import Path
 
@@ -11,7 +12,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-import torchvision
 from helpers import ROOT, TRAINERS, patterned, run, save_encoder, save_images
 from torch import nn
 from torch.testing import assert_close
@@ -51,10 +51,11 @@ def training(execute, tiny):
         save_images(f"photos/{name}", patterned([label] * 10, 8, seed=label))
     plt.switch_backend("agg")
     names = execute()
+    assert [len(axes.images) for axes in names["axes"]] == [1, 1]
     plt.close(names["figure"])
     trained = names["trained"]
     assert names["images"].shape == (16, 3, 8, 8) and 0 < names["side"].sum() < 16
-    assert Path("partition.png").read_bytes().startswith(b"\x89PNG") and (trained.out / "results.json").exists()
+    assert names["scores"]["accuracy"] == trained.results["knn_mean_per_class"]
     assert names["projections"].shape == (16, 128)
     assert_close(names["features"], trained.model.encoder(names["images"] / 255), atol=1e-4, rtol=1e-4)
 
@@ -74,15 +75,31 @@ def own_loop(execute, tiny):
     assert names["loss"].requires_grad and names["loss"] > names["penalty"] > 0
 
 
-def torchvision_alone(execute, tiny):
-    run("supervised --arch resnet18 --image-size 8 --epochs 1 --limit 8 --out runs/stl --dataset", tiny)
-    names = execute(torch=torch, torchvision=torchvision, images=torch.rand(2, 3, 8, 8))
-    assert_close(names["features"], common.load_encoder("runs/stl")(names["images"]), atol=1e-4, rtol=1e-4)
+def own_codes(execute, tiny):
+    factors = np.stack([np.arange(200) % 3, np.arange(200) % 2], 1)
+    images = torch.tensor(patterned(factors[:, 0])).permute(0, 3, 1, 2) / 255
+    names = execute(images=images, factors=factors)
+    assert names["codes"].shape == (200, 10) and names["scores"]["dci_informativeness"] > 0.6
+
+
+def export(execute, tiny):
+    run("simclr_ipirm --epochs 1 --out runs/mine --dataset", tiny)
+    encoder = execute(torch=torch, common=common)["encoder"]
+    assert encoder.spec.arch == "quicknet"
+    torch.save([(x, encoder(x)) for x in torch.rand(6, 3, 16, 16).split([1, 5])], "expected.pt")
+    (line,) = re.findall(r"`(torch.export.load.*?)`", read(ROOT / "docs/api.md"))
+    program = f"""import sys, torch
+sys.modules.update(common=None, disentangled_io=None)
+for images, features in torch.load("expected.pt", weights_only=True):
+    torch.testing.assert_close({line}, features)"""
+    subprocess.run([sys.executable, "-I", "-c", program], check=True)
 
 
 def swapping(execute, tiny):
     run(TRAINERS["discont"], "--epochs 1 --out runs/sprites --dataset", tiny)
+    run("vaes --arch mlp --image-size 32 --epochs 1 --out runs/tc --dataset", tiny)
     names = execute(x=torch.rand(2, 3, 32, 32))
+    assert names["grid"].shape == (10, 9, 3, 32, 32)
     assert names["images"].shape == (2, 3, 32, 32) and torch.equal(names["chunks"][0, 0], names["chunks"][1, 0])
 
 
@@ -102,23 +119,12 @@ def kway_loop(execute, tiny):
     assert torch.autograd.grad(names["loss"], model.weight)[0].any()
 
 
-def own_network(execute, tiny):
-    Path("examples").mkdir()
-    shutil.copy(ROOT / "examples/my_network.py", "examples")
-    for label in range(2):
-        save_images(f"photos/{label}", patterned([label] * 6, 24)[:, :16])
-    flags = "--arch examples/my_network.py:mobilenet --augment examples/my_network.py:views --image-size 64 --epochs 1"
-    assert "untrained_knn_top1" in run("simclr_ipirm --dataset photos --out runs/mine", flags)
-    assert execute(common=common)["encoder"](torch.rand(2, 3, 64, 64)).shape == (2, 576)
-
-
 CHECKS = {  # for each page, in the order of its blocks
     "README.md": [first_fit],
-    "api.md": [training, own_loop, torchvision_alone],
-    "discont.md": [swapping],
-    "embed.md": [embeddings],
-    "kway_ipirm.md": [kway_loop],
-    "own_network.md": [own_network],
+    "api.md": [training, own_codes, own_loop, export],
+    "autoencoders.md": [swapping],
+    "evaluation.md": [embeddings],
+    "shortcuts.md": [kway_loop],
 }
 BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE) for page in MANUAL}
 
@@ -136,6 +142,15 @@ def test_every_python_block_has_a_check():
 @pytest.mark.parametrize("page, number", [(page, number) for page in CHECKS for number in range(len(CHECKS[page]))])
 def test_a_python_block_runs(page, number, tiny, no_pictures):
     CHECKS[page][number](partial(execute, BLOCKS[page][number]), tiny)
+
+
+def test_the_example_of_a_network_and_an_augmentation():
+    for label in range(2):
+        save_images(f"photos/{label}", patterned([label] * 6, 24)[:, :16])
+    arch, views = (f"{ROOT}/examples/my_network.py:{name}" for name in ("mobilenet", "views"))
+    flags = "--image-size 64 --epochs 1 --arch", Path(arch), "--augment", Path(views)
+    assert "untrained_knn_top1" in run("simclr_ipirm --dataset photos --out runs/mine", *flags)
+    assert common.load_encoder("runs/mine", arch=arch)(torch.rand(2, 3, 64, 64)).shape == (2, 576)
 
 
 # ---- Names -----------------------------------------------------------------------------------------------------------
@@ -159,30 +174,20 @@ def exists(module, name):
     return reduce(lambda value, part: getattr(value, part, None), name.split("."), importlib.import_module(module))
 
 
-def test_the_functions_in_a_scripts_page_exist():
-    named = [
-        (page.stem, name)
-        for page in MANUAL
-        for heading, cell in columns(page)
-        if heading == "Function"
-        for name in names_in(cell)
-    ]
+def test_the_functions_in_a_column_that_is_headed_by_a_script_exist():
+    cells = [(heading[:-3], cell) for page in MANUAL for heading, cell in columns(page) if heading.endswith(".py")]
+    named = [(script, name) for script, cell in cells for name in names_in(cell)]
     assert len(named) > 60 and [pair for pair in named if not exists(*pair)] == []
 
 
-def test_the_names_in_the_api_page_exist():
-    page = read(ROOT / "docs/api.md")
-    rows = re.findall(r"^\| (`.*?) \| (.*) \|$", page.partition("| Script | Names |")[2], re.MULTILINE)
-    named = []
-    for first, second in rows:
-        if (ROOT / f"{names_in(first)[0]}.py").exists():
-            named += [(script, name) for script in names_in(first) for name in names_in(second)]
-        else:
-            named += [("common", name) for name in names_in(first)]
-    assert len(named) > 25 and [pair for pair in named if not exists(*pair)] == []
+def test_the_api_page_has_the_fields_of_what_fit_returns():
+    assert set(re.findall(r"`trained\.(\w+)", read(ROOT / "docs/api.md"))) == set(common.Trained.__dataclass_fields__)
 
-    fields = set(re.findall(r"`trained\.(\w+)", page))
-    assert fields == set(common.Trained.__dataclass_fields__)
+
+def test_the_pages_that_the_code_names_exist():
+    files = [*ROOT.glob("*.py"), *ROOT.glob("[bde]*/*.py"), *ROOT.glob("examples/*.sbatch")]
+    pages = {page for file in files for page in re.findall(r"docs/\w+\.\w+", read(file))}
+    assert len(pages) > 5 and [page for page in pages if not (ROOT / page).exists()] == []
 
 
 def test_a_name_that_is_written_with_its_module_exists():
@@ -210,4 +215,4 @@ def test_relative_links_and_their_anchors_resolve():
         target = page.parent / path if path else page
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{page.name}: {link}")
-    assert len(links) > 100 and broken == []
+    assert len(links) > 50 and broken == []
