@@ -154,7 +154,7 @@ def curve(args: argparse.Namespace) -> None:
         untrained = run({"": "untrained"}, args.cifar10, args.out, seeds=[0])[""]
         axes.axhline(mean(untrained), color="grey", ls=":", label="our network, untrained")
         axes.set(xscale="log", xlabel="seconds of training on one core", ylabel="linear accuracy on CIFAR-10")
-        axes.set_xticks([30, 100, 300, 1000], ["30", "100", "300", "1,000"])
+        axes.set_xticks([20, 50, 100, 250], ["20", "50", "100", "250"])
         axes.minorticks_off()
         axes.legend(frameon=False, loc="lower left", fontsize="small")
 

@@ -32,8 +32,10 @@ def keep_sides(run: _Run, epoch: int, sides: Tensor, firmness: Tensor, objective
 def keep_subsets(run: _Run, epoch: int, subsets: Tensor, cosine: Tensor) -> None:
     """`keep_sides` for partitions into many subsets."""
     subset = subsets[:, -1].long()
-    together = [_pairs(subset * len(subset) + old) / max(1, _pairs(subset)) for old in run.state["subsets"].T]
-    (repeats, remark), run.state["subsets"] = _repeats(run, together, "pairs"), subsets
+    in_both = subset * len(subset) + run.state["subsets"].T  # a number for each combination of a new and an old subset
+    pairs = max(1, _pairs(subset))
+    repeats, remark = _repeats(run, [_pairs(keys) / pairs for keys in in_both], "pairs")
+    run.state["subsets"] = subsets
     path, title = _next_picture(run, epoch)
     count, tightness, shared = int(subset.max()) + 1, cosine.mean().item(), _shared_factors(run.data, subset)
     report = dict(epoch=epoch, subsets=count, tightness=tightness, shared=shared)
