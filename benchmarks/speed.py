@@ -31,7 +31,7 @@ import simclr_ipirm
 import simsiam_ipirm
 from benchmarks import literal
 from benchmarks.timing import Learner, choose, one_thread, race, report
-from disentangled_io import runs
+from disentangled_io import pictures
 from disentangled_io.commands import keep_freed_memory
 
 PHOTOS = "--dataset photos --image-size 32 --device cpu"
@@ -189,7 +189,7 @@ def health() -> None:
             (common.Run, "_measure_untrained"),
             (common.Run, "_check_features"),
             (common, "_probe_pixels"),
-            (runs, "draw_neighbours"),
+            (pictures, "draw_neighbours"),
         ):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         out = stack.enter_context(tempfile.TemporaryDirectory())
