@@ -87,6 +87,18 @@ def test_the_search_works_in_every_mode(name, mode):
 
 
 @pytest.mark.parametrize("name", ["simclr", "moco"])
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+def test_autocast_does_not_change_the_partition(name, precision):
+    """Without clusters, any rounding of the gradients moves some images."""
+    block, z, found = paste(name), torch.randn(1000, 16) + 0.3 * torch.randn(2, 1000, 16), []
+    for enabled in (False, True):
+        torch.manual_seed(1)
+        with torch.autocast("cpu", precision, enabled=enabled):
+            found.append(block.find_partition(*z, passes=8, restarts=4))
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("name", ["simclr", "moco"])
 def test_the_search_takes_a_temperature(name):
     block, z = paste(name), torch.randn(2, 64, 8)
 
