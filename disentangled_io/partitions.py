@@ -58,7 +58,8 @@ def _repeats(run: _Run, shares: list[float], what: str) -> tuple[dict[str, Any],
     """For the report and the line: which kept partition a new one is most like, given its share with each."""
     if not shares:
         return {}, ""
-    number = len(run.state["partitions"]) - len(shares) + 1 + int(np.argmax(shares))
+    dropped = len(run.state["partitions"]) - len(shares)  # by --max-partitions
+    number = dropped + 1 + int(np.argmax(shares))
     remark = f"; it repeats partition {number} on {max(shares):.0%} of the {what}"
     return {"repeats": number, "repeated_share": max(shares)}, remark
 
