@@ -2,7 +2,7 @@
 
 The stored files must come from that release's code, never from today's:
 
-    mkdir old && git archive 5443a5e | tar -x -C old
+    mkdir old && git archive 79da47a | tar -x -C old
     PYTHONPATH=old python tests/release.py
 """
 
@@ -16,13 +16,13 @@ from unittest import mock
 
 import numpy as np
 import torch
-from helpers import REFERENCE, log, patterned, run, save_images
+from helpers import REFERENCE, log, patterned, run, save_images, write_stl10
 from PIL import Image
 
 import common
 
-COMMON_SHA256 = "d1cb91e4c6bc"  # how that of common.py begins in 5443a5e
-STORED = {number: REFERENCE / f"format_{number}" for number in (1, 2, 3, 4)}
+COMMON_SHA256 = "6503626d42e2"  # how that of common.py begins in 79da47a
+STORED = {number: REFERENCE / f"format_{number}" for number in (1, 2, 3, 4, 5)}
 SMALL = "--arch mlp --image-size 4 --batch-size 8"
 TINY = "--arch pixels --image-size 4 --batch-size 8"
 RUNS = {}  # each is stored after one epoch
@@ -70,6 +70,18 @@ RUNS[4] = {name: RUNS[3][name] for name in ("moco", "simsiam", "digits")} | {
     "muon": "supervised --dataset photos --arch small.py:network --optimizer muon --image-size 8 --batch-size 8",
     "from_3": RUNS[3]["table"],
 }
+RUNS[5] = {name: RUNS[3][name] for name in ("simclr", "moco", "simsiam", "kway", "discont", "mix")}
+RUNS[5] |= {name: RUNS[4][name] for name in ("patients", "validation", "slides", "keras")} | {
+    "vae": RUNS[3]["vae"],
+    "biased": f"supervised --dataset cdigits --colour-bias 0.9 --test-colour-bias 0.1 {TINY} --limit 64",
+    "stl": f"supervised --dataset stl10 {TINY} --eval-size 4 --colours none",
+    "resaved": f"supervised --dataset resaved {TINY}",
+    "frames": f"supervised --dataset resaved --validation {TINY}",
+    "blanks": f"supervised --dataset blanks --labels blanks.csv {TINY}",
+    "domain": f"supervised --dataset numbered --labels sites.csv --label kind --split site=1 {TINY}",
+    "both": f"supervised --dataset numbered --labels both.csv {TINY}",
+    "from_4": RUNS[4]["patients"],
+}
 
 
 def write_data():
@@ -94,6 +106,7 @@ def write_data():
     Path("sites.csv").write_text("file,kind,site\n" + "".join(f"{i},{'abc'[i % 3]},{i % 2}\n" for i in range(30)))
     write_data_of_format_3(labels)
     write_data_of_format_4(labels)
+    write_data_of_format_5()
 
 
 def write_data_of_format_3(labels):
@@ -138,6 +151,23 @@ def write_data_of_format_4(labels):
     Path("small.py").write_text(f"from torch import nn\n\ndef network():\n    return nn.Sequential({layers})\n")
 
 
+def write_data_of_format_5():
+    """Copies that format 5 joined across a split or across patients, and two columns of which it took the first."""
+    write_stl10("data")
+    for label, name in enumerate(("ant", "bee")):
+        images = patterned([label] * 14, 8, seed=8 + label)
+        save_images(f"resaved/train/{name}", [*images[:10], *images[:2] + 1])
+        save_images(f"resaved/test/{name}", [*images[10:], *images[2:4] + 1])
+
+    slices = patterned(np.arange(48) // 4 % 2, 8, seed=10)
+    slices[[0, 4, 8]] = 0
+    save_images("blanks", slices)
+    Path("blanks.csv").write_text(
+        "file,label,patient\n" + "".join(f"{i:03},{i // 4 % 2},P{i // 4}\n" for i in range(48))
+    )
+    Path("both.csv").write_text("file,class,label\n" + "".join(f"{i},{'abc'[i % 3]},{i % 2}\n" for i in range(30)))
+
+
 def features(folder):
     encoder = common.load_encoder(folder, arch="small.py:network" if folder.name == "muon" else None)
     size = encoder.spec.image_size
@@ -171,9 +201,9 @@ def write_lines(path, mapping):
 def store_runs(runs, folder):
     expected = {}
     for name, command in runs.items():
-        epochs = 2 if name == "from_3" else 1
-        if name == "from_3":
-            shutil.copytree(STORED[3] / "table", name)
+        epochs = 2 if name == "from_4" else 1
+        if name == "from_4":
+            shutil.copytree(STORED[4] / "patients", name)
         if not (folder / name).exists():
             run(command, f"--epochs {epochs} --resume --out", name)
             shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("*.png", "*.lock"))
@@ -195,8 +225,8 @@ def store_splits(number):
 if __name__ == "__main__":
     assert hashlib.sha256(Path(common.__file__).read_bytes()).hexdigest().startswith(COMMON_SHA256), __doc__
     torch.set_num_threads(1)
-    STORED[4].mkdir(exist_ok=True)
+    STORED[5].mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         write_data()
-        write_lines(STORED[4] / "runs.json", store_runs(RUNS[4], STORED[4]))
-        write_lines(STORED[4] / "splits.json", store_splits(4))
+        write_lines(STORED[5] / "runs.json", store_runs(RUNS[5], STORED[5]))
+        write_lines(STORED[5] / "splits.json", store_splits(5))
