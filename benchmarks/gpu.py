@@ -13,15 +13,19 @@ The checks, and when they pass:
   resuming                            SimCLR, and MoCo from a CPU in fp16, go on from a checkpoint, and again on the CPU
   torchrun, if there are two GPUs     SimCLR and SimSiam end without an error
   the speed of the STL-10 preset      it runs; if memory is short, lower --batch-size
-  five steps as CUDA graphs           a replayed run's weights equal a plain one's, bit for bit
+  the replay of every trainer         --replay takes steps unchecked, and ends with --no-replay's weights, bit for bit
 
-The speed check times simclr_ipirm.py's own loop, over 12 steps with 8 partitions, on one GPU. It prints images/s, peak
-memory, and the hours that 400 epochs would take without searches, probes and checkpoints. The target is 95% of the bare
-encoder: its forward and backward passes on two ready views, in one pass or in the preset's four, whichever is faster.
-The check's few images stay on the GPU, which the real STL-10 does only if about 23 GB are free.
+Times are those of a script's own loop on random pixels, over 32 steps that come after the replay's first checks. The
+two-way IP-IRM scripts have 8 partitions by then. The few images stay on the GPU, which the real STL-10 does only if
+about 23 GB are free.
 
-Each replay check also times the script's own loop: plain, with --compile, and replayed. It passes on the weights alone.
-"A rank of four" is one GPU with a quarter of the batch, so it leaves out the ranks' communication.
+The speed check prints images/s, peak memory, and the hours that 400 epochs would take without searches, probes and
+checkpoints. The target is 95% of the bare encoder: its forward and backward passes on two ready views, in one pass or
+in the preset's four, whichever is faster.
+
+Each replay check times a plain step and a replayed one. SimCLR's also time --compile, and lightly's SimCLR on the same
+network if that is installed: pip install ".[peer]". "A rank of four" is one GPU with a quarter of the batch, so it
+leaves out the ranks' communication.
 
 Checks run in a worker process, which is replaced after a failure: an error on a GPU can spoil all later work in its
 process. The status is 1 if any check failed. A missed speed target is reported, and is no failure.
@@ -30,6 +34,7 @@ process. The status is 1 if any check failed. A missed speed target is reported,
 import argparse
 import copy
 import importlib
+import importlib.util
 import io
 import json
 import math
@@ -43,7 +48,7 @@ import textwrap
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import chdir, contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import chdir, redirect_stdout, suppress
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -52,6 +57,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import joblib
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -60,7 +66,7 @@ from torch import Tensor
 
 import common
 import simclr_ipirm
-from benchmarks.replay import replaying
+from benchmarks.peer import train_with_lightly
 from common import Args
 from disentangled_io.commands import HelpFormatter
 
@@ -214,6 +220,61 @@ def compare_step(precision: str, args: Args) -> str:
     return found
 
 
+# ---- Timing a script's own loop --------------------------------------------------------------------------------------
+
+UNTIMED = common.WARM_UP + 2 + common.FIRST_CHECKS  # an epoch's steps until a graph is watched, recorded and checked
+EIGHT = "--partition random --partition-start 0 --partition-every 1 --epochs 8"  # partitions, in the last epoch
+SMALL = {"vaes": "--arch mlp", "discont": "--width 2", "mix": "--width 2 --num-chunks 2"}  # the others take "cnn"
+
+
+class Timed(NamedTuple):
+    settings: Args
+    weights: Tensor
+    milliseconds: float  # a step, in the last epoch
+    unchecked: int  # replays
+
+
+def steps_in_an_epoch(args: Args) -> int:
+    return UNTIMED + (2 if args.small else 32)
+
+
+def on_random_images(command: str, batch: int, side: int, args: Args) -> str:
+    """Write an epoch of them, and return the command that trains on those."""
+    count, rng = steps_in_an_epoch(args) * batch, np.random.default_rng(0)
+    images, labels = rng.integers(256, size=(count + 2, side, side, 3), dtype=np.uint8), np.arange(count + 2) % 2
+    np.savez("steps.npz", x_train=images[2:], y_train=labels[2:], x_test=images[:2], y_test=labels[:2])
+    if args.small:
+        command += f" --epochs 2 {SMALL.get(command.split()[0], '--arch cnn')}"
+    return f"{command} --dataset steps.npz --batch-size {batch} --device {args.device}"
+
+
+def timed_run(command: str, deterministic: bool = False) -> Timed:
+    script, *flags = command.split()
+    print(f"$ python {script}.py {' '.join(flags)}")
+    module, track = importlib.import_module(script), common.Run.track
+    settings = module.parse_args([*flags, "--out", tempfile.mkdtemp(dir=".")])
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not deterministic, deterministic
+    found: dict[str, Any] = {}
+
+    def clock() -> float:
+        torch.zeros(1, device=settings.device).item()  # it waits for the device
+        return 1000 * time.perf_counter()
+
+    def timed_track(run: common.Run, batches: Any, epoch: int) -> Iterator[Any]:
+        steps = len(run.data.train) // settings.batch_size
+        for step, batch in enumerate(track(run, batches, epoch), 1):
+            yield batch
+            if step == UNTIMED:
+                start = clock()
+            if step == steps:
+                found.update(milliseconds=(clock() - start) / (steps - UNTIMED), unchecked=run.replay.unchecked)
+
+    with mock.patch.object(common.Run, "track", timed_track):
+        model = module.train(settings, common.load_data(settings)).model
+    weights = torch.cat([value.flatten().double().cpu() for value in model.state_dict().values()])
+    return Timed(settings, weights, **found)
+
+
 # ---- The STL-10 preset's speed ---------------------------------------------------------------------------------------
 
 STL10_IMAGES = 105_000
@@ -221,17 +282,14 @@ TARGET = 0.95  # of the bare encoder's images/s
 
 
 def speed(args: Args) -> str:
-    """The script's own loop on random 96 px images, in an epoch with as many partitions as 400 epochs end with."""
-    batch, steps, partitions = (8, 2, 2) if args.small else (args.batch_size, 12, 8)
-    np.savez("stl.npz", images=np.random.default_rng(0).integers(256, size=(steps * batch, 96, 96, 3), dtype=np.uint8))
-    flags = f"--dataset stl.npz --preset stl10 --batch-size {batch} --epochs {partitions}"
-    flags += " --partition random --partition-start 0 --partition-every 1" + " --arch cnn" * args.small
+    """With as many partitions as 400 epochs end with."""
+    batch, steps, partitions = (4, 2, 2) if args.small else (args.batch_size, 12, 8)
     cuda = args.device.startswith("cuda") and torch.cuda.is_available()
-    settings = simclr_ipirm.parse_args([*flags.split(), "--device", args.device])
     if cuda:
         torch.cuda.reset_peak_memory_stats()
-    ours = read_log(run(f"simclr_ipirm {flags}", args.device))[-1]["images_per_second"]
-    memory = f"{torch.cuda.max_memory_allocated() / 2**30:.2f} GiB" if cuda else "measured only on CUDA"
+    timed = timed_run(on_random_images(f"simclr_ipirm --preset stl10 {EIGHT}", batch, 96, args))
+    settings, ours = timed.settings, 1000 * batch / timed.milliseconds
+    memory = f"{torch.cuda.max_memory_reserved() / 2**30:.2f} GiB" if cuda else "measured only on CUDA"
 
     passes = 2 * settings.bn_groups  # a pass for each view and BatchNorm group
     in_passes, at_once = bare_speed(settings, passes, steps), bare_speed(settings, 1, steps)
@@ -270,62 +328,51 @@ def bare_speed(settings: Args, passes: int, steps: int) -> float:
 
 # ---- Steps as CUDA graphs --------------------------------------------------------------------------------------------
 
-EIGHT = "--partition random --partition-start 0 --partition-every 1 --epochs 8"  # partitions, in the last epoch
 REPLAYS = {  # name: (command, batch size, the images' side)
     "STL-10": (f"simclr_ipirm --preset stl10 {EIGHT}", 256, 96),
     "STL-10, a rank of four": (f"simclr_ipirm --preset stl10 --bn-groups 1 {EIGHT}", 64, 96),
+    "ResNet-18": (f"simclr_ipirm --preset cifar100 --arch resnet18 {EIGHT}", 256, 32),
     "quicknet": (f"simclr_ipirm {EIGHT}", 256, 32),
-    "β-TCVAE": ("vaes --model tc --epochs 3", 128, 64),
-    "DisCont": ("discont --epochs 3", 64, 64),
+    "MoCo": (f"moco_ipirm --preset cifar100 {EIGHT}", 256, 32),
+    "SimSiam": (f"simsiam_ipirm --preset cifar100 {EIGHT}", 256, 32),
+    "k-way": ("kway_ipirm --epochs 2", 256, 32),
+    "the labelled baseline": ("supervised --epochs 2", 256, 32),
+    "β-TCVAE": ("vaes --model tc --epochs 2", 128, 64),
+    "DisCont": ("discont --epochs 2", 64, 64),
+    "MIX": ("mix --epochs 2", 64, 64),
 }
-SMALL = {"simclr_ipirm": " --arch cnn --epochs 2", "vaes": " --arch mlp --epochs 2", "discont": " --width 2 --epochs 2"}
 
 
 def replay(name: str, args: Args) -> str:
-    """Two runs with deterministic kernels compare the weights, and three with the usual ones are timed."""
+    """Two runs with deterministic kernels compare the weights, and others with the usual ones are timed."""
     command, batch, side = REPLAYS[name]
-    script, steps, batch = command.split()[0], 5 if args.small else 24, 4 if args.small else batch
-    np.savez(
-        "steps.npz", images=np.random.default_rng(0).integers(256, size=(steps * batch, side, side, 3), dtype="u1")
-    )
-    module = importlib.import_module(script)
-    flags = [*(command + SMALL[script] * args.small).split()[1:], "--dataset", "steps.npz", "--device", args.device]
+    command = on_random_images(command, 4 if args.small else batch, side, args)
+    variants = {"plain": "--no-replay", "replayed": "--replay"}
+    plain, replayed = (timed_run(f"{command} {flag}", deterministic=True) for flag in variants.values())
+    if not torch.equal(plain.weights, replayed.weights):
+        again = timed_run(f"{command} --no-replay", deterministic=True)
+        gap, own_gap = ((plain.weights - other.weights).abs().max() for other in (replayed, again))
+        raise AssertionError(f"the weights differ by {gap:.2g}, and two plain runs' by {own_gap:.2g}")
 
-    def train(*more: str, replayed: bool = False, exact: bool = False) -> tuple[Tensor, float]:
-        """The weights, and the last epoch's milliseconds a step."""
-        settings = module.parse_args([*flags, "--batch-size", str(batch), "--out", tempfile.mkdtemp(dir="."), *more])
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not exact, exact
-        with replaying(script) if replayed else nullcontext(), step_times(args.device) as seconds:
-            model = module.train(settings, common.load_data(settings)).model
-        weights = torch.cat([value.flatten().double().cpu() for value in model.state_dict().values()])
-        return weights, 1000 * (seconds[-1] - seconds[-2]) / (steps - 4)
+    is_simclr = command.startswith("simclr_ipirm")
+    if is_simclr and not args.small:
+        variants["replayed with --compile"] = "--replay --compile"
+    runs = {how: timed_run(f"{command} {flags}") for how, flags in variants.items()}
+    if not all(run.unchecked for run in (replayed, *runs.values()) if run.settings.replay):
+        raise AssertionError("a run with --replay took no unchecked replay")
 
-    plain, again = train(exact=True)[0], train(replayed=True, exact=True)[0]
-    times = {"plain": train()[1], "replayed": train(replayed=True)[1]}
-    times |= {} if args.small else {"compiled": train("--compile")[1]}
-    speeds = ", ".join(f"{how} {ms:.1f} ms ({times['plain'] / ms:.2f}×)" for how, ms in times.items())
-    if not torch.equal(plain, again):
-        own = (plain - train(exact=True)[0]).abs().max()
-        raise AssertionError(
-            f"the weights differ by {(plain - again).abs().max():.2g}, and two plain runs' by {own:.2g}. {speeds}"
-        )
-    return f"equal weights; a step: {speeds}"
+    times = {how: run.milliseconds for how, run in runs.items()}
+    if is_simclr and importlib.util.find_spec("lightly"):
+        times["lightly"] = lightly_step(plain.settings)
+    speeds = [f"{how}: {ms:.1f} ms a step ({times['plain'] / ms:.2f}×)" for how, ms in times.items()]
+    return "\n".join([f"equal weights, after {replayed.unchecked} unchecked replays", *speeds])
 
 
-@contextmanager
-def step_times(device: str) -> Iterator[list[float]]:
-    """The clock after each epoch's fourth step, by when it has been recorded, and after its last."""
-    seconds, track = [], common.Run.track
-
-    def timed(run: common.Run, batches: Any, epoch: int) -> Iterator[Any]:
-        for step, batch in enumerate(track(run, batches, epoch), 1):
-            yield batch
-            if step in (4, len(run.data.train) // run.args.batch_size):
-                torch.zeros(1, device=device).item()  # it waits for the device
-                seconds.append(time.perf_counter())
-
-    with mock.patch.object(common.Run, "track", timed):
-        yield seconds
+def lightly_step(settings: Args) -> float:
+    """Milliseconds, in its second epoch, with a worker on every core but one."""
+    data = common.load_data(settings)
+    _, seconds = train_with_lightly(data, common.with_flags(settings, epochs=2), workers=joblib.cpu_count() - 1)
+    return 1000 * seconds[-1] / (len(data.train) // settings.batch_size)
 
 
 # ---- The list of checks ----------------------------------------------------------------------------------------------

@@ -46,6 +46,7 @@ def train_with_lightly(
     common.seed(args.seed)
     views = _Views(data.train, transforms.SimCLRTransform(args.image_size, cj_strength=0.5, gaussian_blur=0.0))
     options = dict(shuffle=True, drop_last=True, num_workers=workers, persistent_workers=workers > 0)
+    options["pin_memory"] = args.device.startswith("cuda")
     loader = DataLoader(views, args.batch_size, **options)  # type: ignore[arg-type]
     encoder = common.Encoder.from_args(args)
     common.fit_whitening(encoder, data)

@@ -3,12 +3,12 @@
 # environment active. Flags before the file's name go to Slurm, and those after it go to simclr_ipirm.py.
 #
 #   sbatch examples/stl10.sbatch
-#   sbatch --nodes=2 examples/stl10.sbatch --partition none --out runs/stl10-baseline
+#   sbatch --time=8:00:00 examples/stl10.sbatch --partition none --out runs/stl10-baseline
 #
 #SBATCH --job-name=stl10
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
-#SBATCH --gres=gpu:2
+#SBATCH --gres=gpu:1
 #SBATCH --cpus-per-task=8
 #SBATCH --mem=64G
 #SBATCH --time=4:00:00

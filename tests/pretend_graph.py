@@ -1,13 +1,21 @@
-"""A CUDA graph's rules on a CPU. A step's tensor operations are noted once, and repeated with none of its Python."""
+"""A CUDA graph's rules on a CPU. A step's tensor operations are noted once, and repeated with none of its Python.
 
-from contextlib import nullcontext
+torch's default generator plays the GPU's. The CPU has one of its own here, which serves the draws that name no device.
+"""
+
+import sys
+import warnings
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import common
+
 aten = torch.ops.aten
+WAITED = "called a synchronizing CUDA operation"  # torch's words
 
 
 def needs_the_host(operation, args):
@@ -19,31 +27,96 @@ def needs_the_host(operation, args):
     return torch.Tag.data_dependent_output in operation.tags or torch.Tag.dynamic_output_shape in operation.tags
 
 
+def storages(*values):
+    return [each.untyped_storage() for each in tree_leaves(values) if torch.is_tensor(each)]
+
+
 class Graph(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.tape, self.replays = [], 0
+    """As on a GPU, recording changes no tensor and draws no number: what it had to compute is undone at its end."""
+
+    def __enter__(self):
+        self.tape, self.known, self.before, self.generator = [], set(), [], torch.default_generator.get_state()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for storage, content in self.before:
+            storage.copy_(content)
+        torch.default_generator.set_state(self.generator)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if needs_the_host(operation, args):
             raise RuntimeError(f"{operation} cannot be recorded")
+        for storage in storages(args, kwargs):
+            if storage.data_ptr() not in self.known:
+                self.known.add(storage.data_ptr())
+                self.before.append((storage, storage.clone()))
         result = operation(*args, **kwargs or {})
+        self.known.update(storage.data_ptr() for storage in storages(result))
         if not operation.is_view and torch.Tag.inplace_view not in operation.tags:
             self.tape.append((operation, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, result))))
         return result
 
     @torch.no_grad()
     def replay(self):
-        self.replays += 1
-        for operation, args, kwargs, result in self.tape if self.replays > 1 else ():  # taping ran the first step
+        for operation, args, kwargs, result in self.tape:
             again = operation(*args, **kwargs)
             for place, value in zip(tree_leaves(result), tree_leaves(again), strict=True):
                 if torch.is_tensor(place) and place.data_ptr() != value.data_ptr():
                     place.copy_(value)
 
 
+class Waits(TorchDispatchMode):
+    """torch.cuda.set_sync_debug_mode."""
+
+    def set(self, reaction):
+        self.reaction = reaction
+        self.__exit__(None, None, None) if reaction == "default" else self.__enter__()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if needs_the_host(operation, args):
+            if self.reaction == "error":
+                raise RuntimeError(WAITED)
+            caller = sys._getframe(1)
+            while caller.f_code.co_filename.startswith(torch.__path__[0]):
+                caller = caller.f_back
+            warnings.warn_explicit(WAITED, UserWarning, caller.f_code.co_filename, caller.f_lineno)
+        return operation(*args, **kwargs or {})
+
+
+def two_generators():
+    gpu, cpu = torch.default_generator, torch.Generator()
+
+    def drawing(function):
+        def draw(*args, **options):
+            return function(*args, **options if "device" in options else {"generator": cpu} | options)
+
+        return draw
+
+    on_cpu = {name: drawing(getattr(torch, name)) for name in ("rand", "randn", "randint", "randperm")}
+    on_cpu |= dict(get_rng_state=cpu.get_state, set_rng_state=cpu.set_state)
+    on_cpu["manual_seed"] = lambda seed: [generator.manual_seed(seed) for generator in (cpu, gpu)]
+    on_gpu = dict(get_rng_state=lambda _: gpu.get_state(), set_rng_state=lambda state, _: gpu.set_state(state))
+    return mock.patch.multiple(torch, **on_cpu), mock.patch.multiple(torch.cuda, **on_gpu)
+
+
+@contextmanager
 def pretend_graphs():
-    """Inside, benchmarks.replay works on a CPU."""
-    idle = {name: mock.Mock() for name in ("Stream", "current_stream", "graph_pool_handle")}
-    capture = dict(CUDAGraph=Graph, graph=lambda graph, *_, **__: graph, stream=lambda _: nullcontext())
-    return mock.patch.multiple(torch.cuda, **idle, **capture)
+    """Inside, --replay works on a CPU. It gives a list, to which each run's `Replay` is added."""
+    replays, replay, decide = [], common.Replay, common._replays
+    idle = {name: mock.Mock() for name in ("current_stream", "current_device", "reset_peak_memory_stats")}
+    memory = dict(max_memory_allocated=lambda: 1, mem_get_info=lambda: (99, 100))
+    capture = dict(CUDAGraph=Graph, graph=lambda graph, **_: graph, stream=lambda _: nullcontext())
+    ours = dict(
+        Replay=lambda *given: replays.append(replay(*given)) or replays[-1],
+        _replays=lambda args: decide(common.with_flags(args, device="cuda")),
+        _recording_stream=mock.Mock(),
+    )
+    with ExitStack() as stack:
+        for patch in two_generators():
+            stack.enter_context(patch)
+        stack.enter_context(
+            mock.patch.multiple(torch.cuda, **idle, **memory, **capture, set_sync_debug_mode=Waits().set)
+        )
+        stack.enter_context(mock.patch.multiple(common, **ours))
+        yield replays

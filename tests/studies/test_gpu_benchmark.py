@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, TRAINERS
 from pretend_graph import Graph, pretend_graphs
 
 import common
@@ -79,11 +79,23 @@ def test_mistakes_end_in_one_line():
         gpu.main(["--device", "cuda:99"])
 
 
-@pytest.mark.parametrize("name", ["STL-10, a rank of four", "β-TCVAE"])
-def test_the_replay_check_compares_weights_and_reports_speeds(name, no_pictures, monkeypatch):
-    args = gpu.parse_args(["--device", "cpu", "--small"])
+def test_the_replay_check_compares_weights_and_reports_speeds(in_this_process, monkeypatch):
+    args = gpu.parse_args(SMALL)
+    assert {command.split()[0] for command, *_ in gpu.REPLAYS.values()} == {c.split()[0] for c in TRAINERS.values()}
+    monkeypatch.setitem(gpu.REPLAYS, "tiny", (f"simclr_ipirm {gpu.EIGHT}", 4, 16))
+    monkeypatch.setattr(gpu.importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(gpu, "train_with_lightly", lambda *_, **__: (None, [9.0, 0.7]))  # of 35 steps
     with pretend_graphs():
-        assert re.fullmatch(r"equal weights; a step: plain .* ms \(1.00×\), replayed .*", gpu.replay(name, args))
-        monkeypatch.setattr(Graph, "replay", lambda _: None)
-        with pytest.raises(AssertionError, match="the weights differ by .* two plain runs' by 0"):
-            gpu.replay(name, args)
+        found = gpu.replay("tiny", args)
+    assert re.fullmatch(r"equal weights, after 14 unchecked.*\nplain.*\(1.00×\)\nreplayed.*\nlightly: 20.0 ms.*", found)
+
+
+def test_the_replay_check_fails_on_other_weights_and_if_nothing_is_replayed(in_this_process, monkeypatch):
+    args = gpu.parse_args(SMALL)
+    monkeypatch.setitem(gpu.REPLAYS, "tiny", ("vaes", 4, 8))
+    with pytest.raises(AssertionError, match="took no unchecked replay"):
+        gpu.replay("tiny", args)
+    monkeypatch.setattr(common.Replay, "_turn_off_if", lambda *_: None)
+    monkeypatch.setattr(Graph, "replay", lambda _: None)
+    with pretend_graphs(), pytest.raises(AssertionError, match="the weights differ by .* two plain runs' by 0"):
+        gpu.replay("tiny", args)

@@ -32,6 +32,7 @@ class MetaRun(common.Run):
     def __init__(self, args, data, model, optimizer, supervised=False):
         self.args, self.data, self.model, self.first_epoch, self._sums, self._batch = args, data, model, 1, {}, 6
         self.progress, self.optimizer = 0.5, optimizer
+        self.replay = common.Replay(model, args)
         self.scaler = torch.amp.GradScaler("cpu", enabled=False)
         self.state = {"sides": torch.zeros(37, 2, dtype=torch.bool), "step": 0, "anneal_steps": 5}
         self.state |= {"subsets": torch.arange(37)[:, None] // 4, "partitions": [{}]}
