@@ -67,10 +67,14 @@ def family(args: argparse.Namespace) -> None:
 STUDIES = {"controls": controls, "family": family}
 
 
-def main(argv: common.Argv = None) -> None:
+def parse_args(argv: common.Argv = None) -> argparse.Namespace:
     parser = labs.make_parser(__doc__, STUDIES, "runs/photos")
-    parser.add_argument("--cifar10", default="cifar10", help="a folder with train/CLASS/ and test/CLASS/")
-    args = labs.parse(parser, STUDIES, argv)
+    parser.add_argument("--cifar10", type=labs.as_folder, default="cifar10", help="has train/CLASS/ and test/CLASS/")
+    return labs.parse(parser, STUDIES, argv)
+
+
+def main(argv: common.Argv = None) -> None:
+    args = parse_args(argv)
     for name in args.studies:
         STUDIES[name](args)
 

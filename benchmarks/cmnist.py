@@ -8,6 +8,7 @@ Each finished run adds a line to the record, and what the record holds is not ru
 copies may run at once and share the work.
 """
 
+import argparse
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -151,11 +152,15 @@ def report(record: dict[Trial, Result]) -> None:
     print(f"\n{len(set(record) & set(trials()))} of {len(trials())} runs are recorded")
 
 
-def main(argv: common.Argv = None) -> None:
+def parse_args(argv: common.Argv = None) -> argparse.Namespace:
     parser = labs.make_parser(__doc__, METHODS, out="runs/cmnist")
     parser.add_argument("--record", type=Path, help="a line per finished run (default: record.jsonl under --out)")
     parser.add_argument("--report", action="store_true", help="print the tables of what is recorded, and run nothing")
-    args = labs.parse(parser, METHODS, argv)
+    return labs.parse(parser, METHODS, argv)
+
+
+def main(argv: common.Argv = None) -> None:
+    args = parse_args(argv)
     args.record = args.record or Path(args.out, "record.jsonl")
     args.record.touch()
     for trial in trials():

@@ -22,7 +22,7 @@ import torch
 from PIL import Image, ImageDraw
 
 import common
-from benchmarks.lab import PROBES, Lab, Result, seeded, show
+from benchmarks.lab import PROBES, Lab, Result, refuse_ranks, seeded, show
 from disentangled_io.folders import find_images
 from disentangled_io.images import open_image, read_image
 
@@ -154,16 +154,22 @@ def init(lab: Lab) -> None:
 STUDIES = {"splits": splits, "frozen": frozen, "init": init}
 
 
-def main() -> None:
+def parse_args(argv: common.Argv = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder")
     parser.add_argument("studies", nargs="*", help=f"any of {', '.join(STUDIES)}")
     parser.add_argument("--out", default="runs/flowers")
     parser.add_argument("--precision", default="bf16", help="of the training runs and the searches' features")
     parser.set_defaults(data_dir=common.default_data_dir())
-    args = parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args(argv)  # type: ignore[arg-type]
     if unknown := set(args.studies) - set(STUDIES):
         parser.error(f"there is no study {min(unknown)}")
+    refuse_ranks(parser)
+    return args
+
+
+def main(argv: common.Argv = None) -> None:
+    args = parse_args(argv)
     for name in args.studies or STUDIES:
         STUDIES[name](Lab(args))
 

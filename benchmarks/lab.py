@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -97,16 +98,27 @@ def make_parser(doc: str | None, studies: Collection[str], out: str) -> argparse
 
 
 def parse(parser: argparse.ArgumentParser, studies: Collection[str], argv: common.Argv = None) -> argparse.Namespace:
-    args = parser.parse_args(argv)
+    args = parser.parse_intermixed_args(argv)  # type: ignore[arg-type]
     if unknown := [name for name in args.studies if name not in studies]:
         parser.error(f"there is no study {unknown[0]!r}; choose from {', '.join(studies)}")
+    refuse_ranks(parser)
     Path(args.out).mkdir(parents=True, exist_ok=True)
     args.studies = args.studies or list(studies)
     return args
 
 
-def run_studies(parser: argparse.ArgumentParser, studies: Studies, argv: common.Argv = None) -> None:
-    args = parse(parser, studies, argv)
+def refuse_ranks(parser: argparse.ArgumentParser) -> None:
+    """Each rank would take another run of the study, and their gradients would be mixed."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        parser.error("a study runs in one process, and not under torchrun. Start it several times to share its runs")
+
+
+def as_folder(text: str) -> str:
+    """An argparse type. With its closing slash, a folder called cifar10 is not taken for the named data set."""
+    return os.path.join(text, "")
+
+
+def run_studies(studies: Studies, args: argparse.Namespace) -> None:
     for name in args.studies:
         studies[name](Lab(args))
 

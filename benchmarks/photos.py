@@ -162,11 +162,15 @@ def curve(args: argparse.Namespace) -> None:
 STUDIES = {study.__name__: study for study in (cifar, large, flowers, lightly, curve)}
 
 
-def main(argv: common.Argv = None) -> None:
+def parse_args(argv: common.Argv = None) -> argparse.Namespace:
     parser = labs.make_parser(__doc__, STUDIES, "runs/photos")
-    parser.add_argument("--cifar10", default="cifar10", help="a folder with train/CLASS/ and test/CLASS/")
+    parser.add_argument("--cifar10", type=labs.as_folder, default="cifar10", help="has train/CLASS/ and test/CLASS/")
     parser.add_argument("--flowers", default="flowers", help="likewise")
-    args = labs.parse(parser, STUDIES, argv)
+    return labs.parse(parser, STUDIES, argv)
+
+
+def main(argv: common.Argv = None) -> None:
+    args = parse_args(argv)
     for name in args.studies:
         STUDIES[name](args)
 

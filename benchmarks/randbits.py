@@ -20,6 +20,7 @@ from torch import Tensor, nn
 import common
 import kway_ipirm
 import simclr_ipirm
+from benchmarks.lab import refuse_ranks
 from common import Args
 from disentangled_io.base import Notes
 from disentangled_io.images import Reader
@@ -232,6 +233,7 @@ def parse_args(argv: common.Argv = None) -> Args:
     add("--partition-start", type=common.WHOLE, default=1, help="epochs before the one search")
     add("--lambda-change", type=common.WEIGHT, default=0.0, help="the view-change term's weight")
     parser.set_defaults(device="cpu")
+    refuse_ranks(parser)
     args = parser.parse(argv)
     if args.device != "cpu":
         parser.error("this loop runs on a CPU")

@@ -6,12 +6,14 @@
 Several copies may run at once and share the work. Each study prints its tables as Markdown.
 """
 
+import argparse
 from collections.abc import Callable
 
 import numpy as np
 from scipy.stats import spearmanr
 
-from benchmarks.lab import PROBES, Lab, baselines, make_parser, run_studies, seeded, show
+import common
+from benchmarks.lab import PROBES, Lab, baselines, make_parser, parse, run_studies, seeded, show
 
 # ---- IP-IRM on digits ------------------------------------------------------------------------------------------------
 
@@ -97,7 +99,7 @@ def short_swaps(lab: Lab) -> None:
 def cars(lab: Lab) -> None:
     """The paper's recipe at a quarter of its width, and for 100 of its 250 epochs."""
     base = f"{lab.dataset('cars3d')} --preset cars3d --width 16 --epochs 100"
-    show_swaps(lab, base, seeded({"DisCont": "discont"}, base, [0]))
+    show_swaps(lab, base, seeded({"DisCont": "discont", "DisCont + swap": "discont --lambda-swap 1"}, base, [0]))
 
 
 STUDIES: dict[str, Callable[[Lab], None]] = {
@@ -105,11 +107,15 @@ STUDIES: dict[str, Callable[[Lab], None]] = {
 }
 
 
-def main() -> None:
+def parse_args(argv: common.Argv = None) -> argparse.Namespace:
     parser = make_parser(__doc__, STUDIES, out="runs/results")
     for name in ("dsprites", "sprites", "cars3d"):
         parser.add_argument(f"--{name}", default=name, help="a folder or .npz to use in its place")
-    run_studies(parser, STUDIES)
+    return parse(parser, STUDIES, argv)
+
+
+def main(argv: common.Argv = None) -> None:
+    run_studies(STUDIES, parse_args(argv))
 
 
 if __name__ == "__main__":

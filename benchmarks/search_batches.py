@@ -18,6 +18,7 @@ from torch import Tensor
 import common
 import moco_ipirm
 import simclr_ipirm
+from benchmarks.lab import refuse_ranks
 
 IMAGES, SIZES = 3 * 3096, (500, 3096)
 
@@ -50,10 +51,15 @@ def compare(script: Any, z: Tensor, truth: Tensor | None) -> Iterator[float]:
         yield from ((value - chance).item(), max(same, 1 - same))
 
 
-def main(argv: common.Argv = None) -> None:
+def parse_args(argv: common.Argv = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dataset", help="photos, such as CIFAR-10")
-    dataset = parser.parse_args(argv).dataset
+    refuse_ranks(parser)
+    return parser.parse_args(argv)
+
+
+def main(argv: common.Argv = None) -> None:
+    dataset = parse_args(argv).dataset
     cases: dict[str, Any] = {}
     for strength, share in ((2.0, 0.35), (1.3, 0.5), (1.15, 0.5)):
         cases[f"strength {strength}, share {share}"] = partial(planted, strength, share)

@@ -7,6 +7,7 @@ Each method's flags are chosen on validation images, and then scored on test ima
 command. Stop it at any time: finished runs are kept. Several copies may run at once and share the work.
 """
 
+import argparse
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -150,10 +151,14 @@ def faces(lab: Lab) -> None:
 STUDIES: dict[str, Callable[[Lab], None]] = {study.__name__: study for study in (randbits, faces, tint)}
 
 
-def main(argv: common.Argv = None) -> None:
+def parse_args(argv: common.Argv = None) -> argparse.Namespace:
     parser = labs.make_parser(__doc__, STUDIES, out="runs/shortcuts")
     parser.add_argument("--faces", default="yale_b", help="Extended Yale B, cropped, with a folder per person")
-    labs.run_studies(parser, STUDIES, argv)
+    return labs.parse(parser, STUDIES, argv)
+
+
+def main(argv: common.Argv = None) -> None:
+    labs.run_studies(STUDIES, parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -47,6 +47,18 @@ def upgrade(saved: dict[str, Any], run_folder: Path) -> dict[str, Any]:
     """A checkpoint of any release, with today's keys. "format" says which wrote it, and "began" which started it."""
     if "settings" not in saved or saved["format"] == FORMAT:
         return saved
+    if saved["format"] < 5:
+        saved = _to_format_5(saved, run_folder)
+    return _to_format_6(saved)
+
+
+def _to_format_6(saved: dict[str, Any]) -> dict[str, Any]:
+    """An older linear probe may have had C = 1, so its score must not stand beside today's."""
+    saved["untrained"] = {name: value for name, value in saved["untrained"].items() if not name.startswith("linear_")}
+    return saved
+
+
+def _to_format_5(saved: dict[str, Any], run_folder: Path) -> dict[str, Any]:
     settings = _ADDED_TO_ALL | _ADDED.get(saved["settings"]["script"], {}) | saved["settings"]
     gone = ["data_format", "whole_crops", *(() if "crop_area" in settings else _VIEWS)]  # no autoencoder had views
     if settings.get("own_augment"):
@@ -170,7 +182,7 @@ def is_its_data(saved: Mapping[str, Any], data: Data) -> bool:
     """Are these the images that the run was trained on, as far as its format can tell?"""
     stored, train = saved.get("dataset"), data.train
     migrated = stored and data.manifest and data.manifest.inputs == stored["inputs"]
-    if saved["format"] == FORMAT or (saved["format"] == 4 and not migrated):
+    if saved["format"] >= 5 or (saved["format"] == 4 and not migrated):
         return saved["digest"] == digest_splits(data)
     if saved["images"]:
         stage, held_out = saved["images"][-1], "val" if saved["settings"]["validation"] else "test"

@@ -75,3 +75,17 @@ def test_a_class_with_no_vote_is_no_hit():
 def test_a_last_batch_may_be_dropped_unless_it_is_the_only_one(n, sizes):
     found = common.batches(common.Split.of(patterned(range(n))), 16, data_args("cdigits"), shuffle=True, drop_last=True)
     assert [len(index) for index, _ in found] == sizes
+
+
+def test_a_trainer_s_probe_chooses_c_on_a_paper_s_data_set_and_leaves_its_validation_images_alone():
+    """Among 190 pixels of noise, the right C beats C = 1 by far."""
+    rng, labels = np.random.default_rng(0), np.arange(900) % 2
+    images = (rng.normal(120, 30, (900, 8, 8, 3)) + 4 * labels[:, None, None, None]).clip(0, 255).astype(np.uint8)
+    train, test = (common.Split.of(images[rows], {"class": labels[rows]}) for rows in (slice(200), slice(200, None)))
+    data = common.Data(train, test, test, {"class": ["a", "b"]}, "class", labelled=train, published=True)
+    args = common.Args(device="cpu", precision="fp32", knn_temperature=None)
+    score = common.probe(common.Encoder(common.EncoderSpec("pixels", 8)), data, args)["linear_top1"]
+
+    x = StandardScaler().fit(images[:200].reshape(200, -1)).transform(images.reshape(900, -1))
+    theirs = {c: LogisticRegression(C=c).fit(x[:200], labels[:200]).score(x[200:], labels[200:]) for c in (0.01, 1)}
+    assert score == pytest.approx(theirs[0.01], abs=0.01) and score > theirs[1] + 0.02

@@ -284,10 +284,17 @@ def test_several_labels_per_image_are_each_a_problem_of_two_classes():
 
 
 @pytest.mark.parametrize("probe, moves", [("adam", True), ("sgd", False)])
-def test_only_the_adam_probe_lets_batchnorm_move_and_it_computes_in_fp32(probe, moves, tiny, short_probes):
+def test_only_the_adam_probe_lets_batchnorm_move(probe, moves, tiny, short_probes):
     path = save_encoder("e.pt", "cnn")
     with mock.patch.object(transfer, "_test_scores", wraps=transfer._test_scores) as tested:
         run("eval_transfer --epochs 2 --precision bf16 --probe", probe, "--checkpoint", path, "--dataset", tiny)
     encoder, *_, args = tested.call_args.args
     assert_close(dict(encoder.named_parameters()), dict(common.load_encoder(path).named_parameters()), atol=0, rtol=0)
-    assert (encoder.net[1].num_batches_tracked, args.precision) == ((2, "fp32") if moves else (0, "bf16"))
+    assert (encoder.net[1].num_batches_tracked, args.precision) == (2 * moves, "bf16")
+
+
+@pytest.mark.parametrize("flags, wanted", [("adam", "fp32"), ("adam --precision fp16", "fp16"), ("sgd", "bf16")])
+def test_the_adam_probe_computes_in_fp32_unless_told_otherwise(flags, wanted, monkeypatch):
+    on_a_gpu = lambda given, *_: given.replace("auto", "bf16")  # noqa: E731
+    monkeypatch.setattr("disentangled_io.commands.choose_precision", on_a_gpu)
+    assert transfer.parse_args(f"--checkpoint e.pt --dataset x --probe {flags}".split()).precision == wanted

@@ -1,9 +1,12 @@
-"""The study of IP-IRM on CIFAR-10, with made-up scores in place of its runs."""
+"""The studies of IP-IRM on CIFAR, with made-up scores or images."""
 
 from unittest import mock
 
+import pytest
+from helpers import patterned, save_images
+
 import simclr_ipirm
-from benchmarks import cifar
+from benchmarks import cifar, cifar100, photos, searches
 
 
 def test_each_method_is_tuned_on_validation_images_and_simclr_gets_the_time_of_ipirm(capsys):
@@ -30,3 +33,20 @@ def test_each_method_is_tuned_on_validation_images_and_simclr_gets_the_time_of_i
     assert "| SimCLR, tuned, for 16 epochs | 0.300 ± 0.000 | 0.300 ± 0.000 | 16.000" in table
     assert {seed for validation, seed in ran if validation}.isdisjoint(range(3))
     assert {str(row[2]) for row in draw.call_args.args[1]} == {"IP-IRM, tuned to τ = 0.1"}
+
+
+@pytest.mark.parametrize("study, flags", [(cifar, []), (photos, []), (cifar, ["--cifar10", "cifar10"])])
+def test_cifar10_is_a_folder_and_not_the_named_data_set(study, flags):
+    assert simclr_ipirm.parse_args(["--dataset", study.parse_args(flags).cifar10]).arch == "quicknet"
+
+
+def test_the_controls_on_cifar100_run_at_a_tiny_size(no_pictures, monkeypatch, capsys):
+    for part, label in [(part, label) for part in ("train", "test") for label in range(2)]:
+        save_images(f"data/cifar100/{part}/{label}", patterned([label] * 4, 16, seed=label + len(part)))
+    monkeypatch.setitem(searches.SEARCHES, "authors", mock.Mock(wraps=searches.authors))
+    with mock.patch.object(simclr_ipirm, "train", wraps=simclr_ipirm.train) as train:
+        cifar100.main("controls --small --precision fp32".split())
+    ran = [(args.partition, args.lambda1, args.temperature) for (args, _), _ in train.call_args_list]
+    assert len(ran) == 7 and {("random", 0.2, 0.5), ("learned", 0, 0.5), ("none", 0.2, 0.2)} < set(ran)
+    assert searches.SEARCHES["authors"].call_count == 1
+    assert capsys.readouterr().out.count("\n| ") == 2 + 7 + 1

@@ -1,5 +1,6 @@
 """The runner behind docs/results.md, and the other searches that it compares ours with."""
 
+import importlib
 from argparse import Namespace
 from pathlib import Path
 
@@ -43,3 +44,11 @@ def test_one_theta_on_all_logits_matches_autograd():
     loss = -(theta * torch.cat([positive[:, None], negatives], 1) + counted).log_softmax(1)[:, 0].mean()
     ours = searches.scalar_theta_risks(z1, z2, member[:, None].double())
     assert torch.cat(ours).tolist() == pytest.approx([loss.item(), torch.autograd.grad(loss, theta)[0].item() ** 2])
+
+
+@pytest.mark.parametrize("study", "cifar cifar100 cmnist photos results shortcuts search_batches randbits".split())
+def test_a_study_refuses_several_ranks(study, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SystemExit) as stop:
+        importlib.import_module(f"benchmarks.{study}").main([])
+    assert "not under torchrun" in f"{stop.value}{capsys.readouterr().err}" and not Path("runs").exists()
