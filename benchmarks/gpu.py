@@ -271,7 +271,7 @@ def timed_run(command: str, deterministic: bool = False) -> Timed:
 
     with mock.patch.object(common.Run, "track", timed_track):
         model = module.train(settings, common.load_data(settings)).model
-    weights = torch.cat([value.flatten().double().cpu() for value in model.state_dict().values()])
+    weights = torch.cat([value.flatten().cpu().double() for value in model.state_dict().values()])
     return Timed(settings, weights, **found)
 
 

@@ -109,7 +109,7 @@ def parse(parser: argparse.ArgumentParser, studies: Collection[str], argv: commo
 
 def refuse_ranks(parser: argparse.ArgumentParser) -> None:
     """Each rank would take another run of the study, and their gradients would be mixed."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
         parser.error("a study runs in one process, and not under torchrun. Start it several times to share its runs")
 
 

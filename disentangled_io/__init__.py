@@ -10,11 +10,13 @@ A file imports only from those above it, and none imports common.py.
   folders     what the folders of images say
   arrays      what is written in a .npz
   manifest    which column is the class, the split and the group
+  own         a user's files: their groups, and the splits that we draw
   migrate     a run of an older format becomes one of today's
   named       the published data sets, and their downloads
   encoders    files of weights, other projects' encoders, and the user's own code
   runs        checkpoints, and the folder of a run or an evaluation
   loading     from the data flags to a Data
+  evaluating  one reading of the data, for all of an evaluation's checkpoints
   pictures    what people look at
   partitions  keeping, describing and drawing partitions
   reports     what people read

@@ -54,7 +54,7 @@ def read_arrays(path: Path, stores: dict[str, np.ndarray], reader: Reader) -> Co
             return key
 
         def strings(name: str) -> list[str]:
-            return _text(npz_array(file, key, path)).astype(str).ravel().tolist() if (key := take(name)) else []
+            return npz_strings(file, key, path) if (key := take(name)) else []
 
         keys = {part: take(f"y_{part}", f"{part}_labels", *CLASS_HEADINGS * (part == "train")) for part in counts}
         if any(keys.values()) and (missing := [part for part, key in keys.items() if not key]):
@@ -131,6 +131,10 @@ def open_npz(path: Path) -> Iterator[Any]:
 def npz_array(file: Any, key: str, path: Path) -> np.ndarray:
     with _open_member(file, key, path):
         return file[key]
+
+
+def npz_strings(file: Any, key: str, path: Path) -> list[str]:
+    return _text(npz_array(file, key, path)).astype(str).ravel().tolist()
 
 
 @contextmanager

@@ -190,6 +190,10 @@ def reading(path: Path | str) -> Iterator[None]:
         raise UserError(f"{path} is truncated, damaged or in another format ({cause}). Get a fresh copy.") from None
 
 
+def resolved(path: Path | str) -> Path:
+    return Path(path).expanduser().resolve()
+
+
 def script_of(folder: Path | str) -> str | None:
     """The script that wrote to `folder`, if one of ours did."""
     with suppress(OSError, ValueError, LookupError, TypeError):

@@ -42,7 +42,7 @@ def as_command(argv: Argv) -> Iterator[None]:
             dist.barrier()  # rank 0 may still be drawing
             dist.destroy_process_group()
     except (Exception, KeyboardInterrupt) as error:
-        if int(os.environ.get("RANK", 0)):
+        if os.environ.get("RANK", "0") not in ("", "0"):
             time.sleep(3)  # a failure that all ranks share is reported once: torchrun ends us while we wait
         if message := _explain(error):
             raise SystemExit(f"error: {message}") from None
@@ -113,6 +113,14 @@ def flag_name(setting: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def flag_words(setting: str, value: Any) -> str:
+    """A setting as a command spells it."""
+    if value is True:
+        return flag_name(setting)
+    values = value if isinstance(value, list) else [value]
+    return " ".join([flag_name(setting), *map(str, values)])
+
+
 def names_a_file(text: Any) -> bool:
     return isinstance(text, str) and bool(re.fullmatch(r".+\.py:\w+", text))
 
@@ -140,6 +148,15 @@ def own_code_or(*built_in: str) -> Callable[[str], str]:
         raise argparse.ArgumentTypeError(f"needs {' or '.join([*built_in, 'FILE.py:NAME'])}, not {text!r}")
 
     return check
+
+
+class Once(argparse.Action):
+    """For a flag that reads as if it could be given twice, and add to itself."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: Args, value: Any, flag: str | None = None) -> None:
+        if getattr(args, self.dest) is not None:
+            parser.error(f"{flag} may be given only once, and here it is both {getattr(args, self.dest)} and {value}")
+        setattr(args, self.dest, value)
 
 
 class HelpFormatter(argparse.RawDescriptionHelpFormatter):
@@ -204,6 +221,17 @@ def _as_array(key: Any, value: Any) -> np.ndarray:
         if array.dtype.kind in "buifSU":
             return np.ascontiguousarray(array)
     raise UserError(f"the value of {key!r} is no array of numbers or of strings, with rows of one shape.")
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun has started. Its variables may also be left over from a job script."""
+    ranks = os.environ.get("WORLD_SIZE") or "1"
+    if ranks == "1" or dist.is_initialized():
+        return dist.get_world_size() if dist.is_initialized() else 1
+    numbers = [ranks, os.environ.get("RANK", ""), os.environ.get("MASTER_PORT", "")]
+    if not (all(map(str.isdecimal, numbers)) and os.environ.get("MASTER_ADDR")):
+        raise UserError(f"WORLD_SIZE is {ranks}, but torchrun did not start this process. Use torchrun, or unset it.")
+    return int(ranks)
 
 
 def choose_device(name: str, ranks: int) -> torch.device:

@@ -110,6 +110,11 @@ def read_weights(path: Path) -> dict[str, Any]:
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
             raise UserError(f"{path} holds a pickled {found[1]}, which is unsafe. Save the state dict alone.") from None
+        if "TorchScript archives" in str(error):
+            raise UserError(
+                f"{path} is a TorchScript program, which may run code. If you trust it, save its weights with "
+                "torch.save(torch.jit.load(PATH).state_dict(), 'weights.pt'), and pass that file."
+            ) from None
         if "legacy .tar" in str(error) and tarfile.is_tarfile(path):
             raise UserError(f"{path} has PyTorch's first format, a tar, which is unsafe. Save it again.") from None
         raise UserError(f"{path} is damaged or is no checkpoint ({type(error).__name__}). Restore a copy.") from None

@@ -9,7 +9,8 @@ from __future__ import annotations
 import csv
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,10 +19,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from disentangled_io.base import FORMAT, Notes, UserError, fingerprint
-from disentangled_io.data import Data, Split, Stage, among, checksums_for, digest_sample, digest_splits, hold_out
-from disentangled_io.images import Framed, Framing, checksum
-from disentangled_io.manifest import PERSON, Manifest, OwnData, assign, part_of, to_stored
+from disentangled_io.base import FORMAT, Args, Notes, UserError, resolved
+from disentangled_io.data import (
+    Data,
+    Split,
+    Stage,
+    among,
+    checksums_for,
+    digest_sample,
+    digest_splits,
+    hold_out,
+    stage_of,
+)
+from disentangled_io.folders import image_names
+from disentangled_io.images import Framed, Framing, Reader, checksum
+from disentangled_io.manifest import PERSON, Manifest, assign, from_stored, to_stored
+from disentangled_io.own import OwnData, part_of
 from disentangled_io.tables import NUMBER, Columns, number_values
 
 # The settings that came after format 1, with the values that do what was done before.
@@ -55,6 +68,8 @@ def upgrade(saved: dict[str, Any], run_folder: Path) -> dict[str, Any]:
 def _to_format_6(saved: dict[str, Any]) -> dict[str, Any]:
     """An older linear probe may have had C = 1, so its score must not stand beside today's."""
     saved["untrained"] = {name: value for name, value in saved["untrained"].items() if not name.startswith("linear_")}
+    if saved["dataset"]:
+        saved["dataset"].pop("files", None)
     return saved
 
 
@@ -107,8 +122,6 @@ def _of_format_4(stored: Mapping[str, Any], settings: Mapping[str, Any], stage: 
         manifest.groups = np.concatenate([each["groups"] for each in parts.values()])
         wanted = (settings["group"] or "").lower()
         manifest.group = next((n for n in manifest.factors if (n == wanted if wanted else PERSON.fullmatch(n))), None)
-    if not (settings["limit"] or settings["validation"] or settings["factors"]):
-        manifest.files = fingerprint([], sorted(files)) if files else stored["inputs"]
     return manifest
 
 
@@ -132,9 +145,7 @@ def rebuild_manifest(saved: Mapping[str, Any], own: OwnData) -> Manifest:
             manifest.add(name, number_values(column))
     _restore_classes(manifest, columns, saved["classes"], settings)
 
-    manifest.inputs, manifest.selected = own.inputs, True
-    if not (settings["limit"] or settings["validation"]) and len(manifest.source) >= len(own.names):
-        manifest.files = own.files
+    manifest.inputs, manifest.selected = own.inputs(), True
     if not listed:
         _hold_out_as_then(manifest, own, settings, saved["began"])
     return manifest
@@ -159,22 +170,22 @@ def _restore_classes(manifest: Manifest, columns: Columns, names: list[str], set
 def _hold_out_as_then(manifest: Manifest, own: OwnData, settings: Mapping[str, Any], began: int) -> None:
     """With no regard for copies, and in format 1 never by name. The images that --limit left out become unused."""
     images = own.images(manifest)
-    kept = [manifest.find(name, "") for name in settings["factors"] or ()] or manifest.factors
+    kept = [manifest.find(name, own.reader) for name in settings["factors"] or ()] or manifest.factors
 
     def train() -> Split:
         return replace(part_of(manifest, images, "train") or images[0], groups=None)
 
     if manifest.label and not manifest.is_split():
         by = "class" if "class" in (kept if began < 3 else manifest.factors) else None
-        manifest.split[hold_out(train(), by, by_name=began > 1)[1].factors["#"]] = "test"
+        manifest.split[hold_out(train(), by, by_name=began > 1)[1].places] = "test"
     if settings["validation"] and manifest.label:
         has_val, by = {"val", "test"} <= set(manifest.split), manifest.with_classes(manifest.factors)
-        drawn = hold_out(train(), manifest.label if began < 3 else by, by_name=began > 1)[1].factors["#"]
+        drawn = hold_out(train(), manifest.label if began < 3 else by, by_name=began > 1)[1].places
         scored = manifest.split == "val" if has_val else drawn
         manifest.split[manifest.split != "train"] = ""
         manifest.split[scored] = "test"
     used = train().complete([manifest.label] if settings["script"] == "supervised" and manifest.label else [])
-    unused = np.setdiff1d(train().factors["#"], used.sample(settings["limit"], settings["seed"]).factors["#"])
+    unused = np.setdiff1d(train().places, used.sample(settings["limit"], settings["seed"]).places)
     manifest.split[unused] = ""
 
 
@@ -208,8 +219,65 @@ def stratifies_by_label(saved: Mapping[str, Any]) -> bool:
     return saved["began"] < 3
 
 
-def record_from_names(saved: Mapping[str, Any], folder: Path, supervised: bool) -> list[Stage]:
-    """For a run that has no record: the training files that its split.csv lists, as far as they are still there."""
-    paths = [folder / name for name, part in saved["listed"].items() if part == "train"]
-    checksums = [checksum(path.read_bytes()) for path in paths if path.is_file()]
+def reads_listed_classes(saved: Mapping[str, Any]) -> bool:
+    """Did it take only the paper's classes from a folder imagenet100, whatever others that had?"""
+    return saved["began"] < 6
+
+
+# ---- What an evaluation needs to know of a run -----------------------------------------------------------------------
+
+
+def record_and_manifest(
+    run: Any, reader: Reader, read_again: Callable[[Reader], Data] | None, same_place: bool, strict: bool
+) -> tuple[list[Stage], Manifest | None]:
+    """Those of a `Checkpoint`. A run that lacks them gets them from the data, if these are its own.
+
+    `read_again` reads the data as that run had them. It is None if they cannot be its own.
+    """
+    saved, settings = run.saved, run.settings
+    if saved.get("dataset"):
+        return run.record, from_stored(saved["dataset"])
+    if not (read_again and "listed" in saved and "data" in saved):
+        return run.record, None
+
+    here = {name: getattr(reader, name) for name in ("dataset", "data_dir", "workers", "cache_gb")}
+    here["label_table"] = settings["label_table"] and (reader.label_table or settings["label_table"])
+    then, supervised = Reader.from_args(Args(**settings | here), Notes(quiet=True)), settings["script"] == "supervised"
+    with suppress(UserError):
+        if is_its_data(saved, data := read_again(then)):
+            parts = {"train": data.train, "val": data.test} if then.validation else data.splits
+            return run.record or [stage_of(parts, supervised)], data.manifest
+    if not same_place:
+        return run.record, None
+
+    if not run.record:
+        changed = f"{reader.dataset} has changed since {run.source} was trained on it, or it had other --labels"
+        if strict:
+            raise UserError(f"{changed}. To score it all the same, name it with --dataset.")
+        reader.notes.add(f"{changed}. Only its split.csv, if it has one, says which images it was trained on.")
+    return run.record + _record_from_names(saved["listed"], resolved(reader.dataset), supervised), None
+
+
+def _record_from_names(listed: Mapping[str, str], folder: Path, supervised: bool) -> list[Stage]:
+    """The training files that a split.csv lists, as far as they are still there, with any suffix."""
+    trained = {os.path.splitext(name)[0] for name, part in listed.items() if part == "train"}
+    names = image_names(folder) if trained and folder.is_dir() else []
+    checksums = [checksum((folder / name).read_bytes()) for name in names if os.path.splitext(name)[0] in trained]
     return [{"supervised": supervised, "knows": "bytes", "train": torch.tensor(checksums)}] if checksums else []
+
+
+def checksums_of(manifest: Manifest, record: Sequence[Stage]) -> np.ndarray:
+    """Those of a run's images. Format 4 has them only in its record."""
+    if manifest.checksums is not None:
+        return manifest.checksums
+    return np.concatenate([record[-1][part] for part in ("train", "val", "test") if part in record[-1]])
+
+
+def sides_of(run: Any, manifest: Manifest) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's split before --validation, and whether that flag held it out. Older formats call both "test"."""
+    split, none = manifest.split, np.zeros(len(manifest.split), bool)
+    if not run.settings["validation"]:
+        return np.where(split == "test", "held", split) if manifest.selected else split, none
+    if manifest.selected:
+        return np.where(split == "test", "train", split), split == "test"
+    return split, np.isin(manifest.checksums, run.record[-1].get("val", []))

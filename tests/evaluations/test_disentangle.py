@@ -229,3 +229,40 @@ def test_every_metric_bins_continuous_factors():
     binned = np.digitize(u, np.quantile(u, np.arange(1, 20) / 20))
     for score in (partial(metrics.sap, fast=True), metrics.downstream_lr):
         assert score(x, y, x_test, y_test) == pytest.approx(score(x, binned[500:], x_test, binned[:500]), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "factor, continuous",
+    [
+        (np.arange(1000) % 150, True),
+        (np.arange(3000) % 150, False),
+        (np.arange(1000) % 100, False),
+        (np.arange(1000) % 101 / 4, True),
+        (np.arange(1000) % 50 / 4, False),
+        (np.arange(30) % 16 / 4, True),
+        (np.where(np.arange(400) < 60, np.arange(400) / 4, 0), True),
+        (np.char.add("id", (np.arange(1000) % 150).astype(str)), False),
+    ],
+)
+def test_a_single_metric_and_a_table_agree_on_what_is_continuous(factor, continuous):
+    assert (common.read_column(factor, "", common.Reader("", common.Notes()))[1] is None) == continuous
+    assert metrics.is_continuous(factor) == continuous
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_evaluate_gives_the_single_metrics_values_on_many_values(as_text):
+    rng = np.random.default_rng(0)
+    y = np.stack([np.arange(1000) % 150, rng.integers(3, size=1000)], 1)
+    x = y + rng.normal(0, 0.1, y.shape)
+    y = np.char.add("id", np.char.zfill(y.astype(str), 3)) if as_text else y
+    scores = metrics.evaluate(x, y, x[:150], y[:150], fast=True)
+    assert scores["mig"] == pytest.approx(metrics.mig(x, y), abs=1e-9)
+    assert scores["irs"] == pytest.approx(metrics.irs(x, y), abs=1e-9)
+    assert (scores["mig"] < 0.8) == as_text  # 20 bins of a code cannot tell 150 classes apart
+
+
+def test_factor_names_may_be_bytes():
+    codes, factors = np.random.default_rng(0).random((40, 2)), np.arange(80).reshape(40, 2) % 3
+    parts = dict(train_codes=codes, train_factors=factors, test_codes=codes, test_factors=factors)
+    np.savez("codes.npz", **parts, factor_names=["größe".encode(), b"x"])
+    assert run("eval_disentangle --codes codes.npz --fast --out out")["factors"] == ["größe", "x"]

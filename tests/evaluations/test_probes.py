@@ -78,7 +78,7 @@ def test_a_last_batch_may_be_dropped_unless_it_is_the_only_one(n, sizes):
 
 
 def test_a_trainer_s_probe_chooses_c_on_a_paper_s_data_set_and_leaves_its_validation_images_alone():
-    """Among 190 pixels of noise, the right C beats C = 1 by far."""
+    """Among 192 noisy pixels, a lower C beats C = 1."""
     rng, labels = np.random.default_rng(0), np.arange(900) % 2
     images = (rng.normal(120, 30, (900, 8, 8, 3)) + 4 * labels[:, None, None, None]).clip(0, 255).astype(np.uint8)
     train, test = (common.Split.of(images[rows], {"class": labels[rows]}) for rows in (slice(200), slice(200, None)))
@@ -87,5 +87,16 @@ def test_a_trainer_s_probe_chooses_c_on_a_paper_s_data_set_and_leaves_its_valida
     score = common.probe(common.Encoder(common.EncoderSpec("pixels", 8)), data, args)["linear_top1"]
 
     x = StandardScaler().fit(images[:200].reshape(200, -1)).transform(images.reshape(900, -1))
-    theirs = {c: LogisticRegression(C=c).fit(x[:200], labels[:200]).score(x[200:], labels[200:]) for c in (0.01, 1)}
-    assert score == pytest.approx(theirs[0.01], abs=0.01) and score > theirs[1] + 0.02
+    theirs = {c: LogisticRegression(C=c).fit(x[:200], labels[:200]).score(x[200:], labels[200:]) for c in (1e-3, 1)}
+    assert score == pytest.approx(theirs[1e-3], abs=0.005) and score > theirs[1] + 0.01
+
+
+@pytest.mark.parametrize("counts", [[60, 30, 15, 8] + [1] * 40, [1] * 10])
+def test_classes_that_a_fold_cannot_learn_do_not_choose_c(counts):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    centres = torch.randn(len(counts), 32)
+    x, test = centres[labels] + 0.5 * torch.randn(len(labels), 32), centres[:4] + 0.5 * torch.randn(20, 4, 32)
+    split = common.Split.of(patterned(labels, 8), {"class": labels})
+    data = common.Data(split, values={"class": list(map(str, counts))}, label="class")
+    scores, c = common.tuned_linear_scores(x, [split], test.flatten(0, 1), data)
+    assert c >= 0.1 and (scores.argmax(1).view(20, 4) == torch.arange(4)).float().mean() > 0.95

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load, patterned, pixels, refused, run, save_images
+from helpers import load, patterned, pixels, refused, run, save_encoder, save_images
 
 SITES = ["Zürich", "Malmö", "Oslo"]
 HEADER = ["file", "label", "site", "age"]
@@ -100,7 +100,7 @@ def test_a_table_as_people_save_it_gives_the_clean_result(variant):
 )
 def test_an_unclear_table_is_refused_by_its_cause(content, cause):
     Path("labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    assert cause in refused("supervised --dataset set --labels labels.csv")
+    assert cause in refused("eval_disentangle --dataset set --labels labels.csv --checkpoint", save_encoder("e.pt"))
 
 
 def test_what_is_left_over_is_counted_and_named(capsys):

@@ -159,7 +159,8 @@ def test_sprites_are_split_by_character():
     assert (pixels(data.test) == frames).all() and data.test.factors["animation"].tolist() == [0, 0, 1, 1]
 
 
-def test_imagenet_from_its_three_archives():
+def test_imagenet_from_its_three_archives(monkeypatch):
+    monkeypatch.setattr("disentangled_io.named.IMAGENET100", IMAGENET100[:2])
     assert "ILSVRC2012_img_train.tar" in refused("simclr_ipirm --dataset imagenet")
     wnids = ["n00000001", *IMAGENET100[:2]]
     for i, wnid in enumerate(wnids):

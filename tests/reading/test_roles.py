@@ -1,7 +1,5 @@
 """Which column is the class, the split and the group, and a run's own data as its manifest has them."""
 
-import json
-import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -14,7 +12,7 @@ from PIL import Image
 
 import common
 from disentangled_io import tables
-from disentangled_io.images import find_copies
+from disentangled_io.images import find_lookalikes
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 COUNT, TRAIN, KNN = 120, "supervised --arch pixels --epochs 1", "eval_transfer --protocol knn"
@@ -178,43 +176,16 @@ def test_copies_that_were_saved_again_or_resized_are_one_group():
     assert len(data.test) == 36 and set(numbers(data.test)).isdisjoint(numbers(data.train))
 
 
-def test_the_search_for_copies_agrees_with_all_pairs_and_spares_look_alikes():
+def test_the_search_for_copies_agrees_with_all_pairs():
     rng = np.random.default_rng(0)
     pictures = rng.integers(20, 230, (300, 2, 2)).repeat(4, 1).repeat(4, 2)
     thumbnails = np.concatenate([pictures, pictures + rng.normal(0, 2.5, pictures.shape)]).round().astype(np.uint8)
     close = np.sqrt(np.square(thumbnails[:300] - thumbnails[300:].astype(float)).mean((1, 2))) <= 2.5
-    copies = find_copies(thumbnails, np.arange(600))
+    copies = find_lookalikes(thumbnails, np.arange(600))
     assert 50 < close.sum() < 250 and ((copies[:300] == copies[300:]) == close).all()
-    textures = rng.integers(127, 130, (100, 8, 8), np.uint8)
-    assert len(set(find_copies(textures, np.arange(100) // 2))) == 50
 
 
 # ---- A run's own data ------------------------------------------------------------------------------------------------
-
-
-def evaluated(*flags):
-    shutil.rmtree("out", ignore_errors=True)
-    run(KNN, "--checkpoint run --out out", *flags)
-    return {line.split(",")[0] for line in Path("out/split.csv").read_text().splitlines() if ",test," in line}
-
-
-def test_an_evaluation_takes_the_manifest_and_notices_changes():
-    flags = write("finding", "patient:person label:finding sex")
-    run("simclr_ipirm --arch pixels --partition none --epochs 1 --dataset set --out run", flags)
-    held_out = set(load("set", flags).test.names())
-    shutil.copytree("set", "moved")
-    os.rename("t.csv", "gone.csv")
-    with mock.patch("disentangled_io.manifest.assign", side_effect=AssertionError):
-        for dataset in ("set", "moved", "moved --labels gone.csv", "set --label sex"):
-            assert evaluated("--dataset", dataset) == held_out
-
-    save_images("set/benign", IMAGES[:1] // 2, ".bmp")
-    Image.fromarray(IMAGES[0] // 2).save("moved/benign/0.png")
-    for dataset in ("set", "moved"):
-        assert "with the group patient" in refused(KNN, "--checkpoint run --dataset", dataset)
-    os.rename("gone.csv", "t.csv")
-    assert evaluated("--dataset set") == held_out
-    assert "afresh, with run's --labels" in str(json.loads(Path("out/config.json").read_text())["read"]["notices"])
 
 
 @pytest.mark.parametrize("flags", ["--init start.pt --out second", "--resume --epochs 2 --out first"])

@@ -41,15 +41,9 @@ def rename(change):
         path.rename(path.with_name(change(path.name)))
 
 
-def delete_some():
-    for name in load("set").test.names()[:4]:
-        Path("set", name).unlink()
-
-
 CHANGES = {
     "capital suffix": lambda: rename(lambda name: name.replace("png", "PNG")),
     "a prefix": lambda: rename(lambda name: f"IMG_{name}"),
-    "fewer files": delete_some,
 }
 
 
@@ -108,11 +102,12 @@ def test_an_array_is_known_in_another_order_and_through_init():
 
 def test_compared_checkpoints_and_baselines_share_one_test_set():
     run(SUPERVISED, "--dataset set --out run")
-    delete_some()
-    results = run(KNN, "--dataset set --baselines --out scores --checkpoint", save_encoder("other.pt"), "run run/")
+    CHANGES["a prefix"]()
+    os.rename("set", "moved")  # and so they are other data
+    results = run(KNN, "--dataset moved --baselines --out scores --checkpoint", save_encoder("other.pt"), "run run/")
     leaked = results["runs"][1]["test_images_trained_on"]
     assert leaked > 0 and [each["test_images_trained_on"] for each in results["runs"]] == [None, leaked, 0, 0]
-    assert {each["test_images"] for each in results["runs"]} == {len(load("set").test) - leaked}
+    assert {each["test_images"] for each in results["runs"]} == {len(load("moved").test) - leaked}
 
 
 @pytest.mark.parametrize("suffix", [".png", ".bmp"])

@@ -1,0 +1,223 @@
+"""A user's own files: from them to a manifest with its groups and its split, and from that to `Data`."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from disentangled_io.arrays import read_arrays, read_stores
+from disentangled_io.base import UserError, content_key, file_checksum, fingerprint, reading
+from disentangled_io.data import Data, Split, groups_of, hold_out, in_several_groups, is_known, join_splits, load_files
+from disentangled_io.folders import image_names, read_folder
+from disentangled_io.images import IMAGE_SUFFIXES, Reader, image_checksum
+from disentangled_io.manifest import Manifest, assign
+from disentangled_io.tables import Columns, read_table
+
+
+class Draw(NamedTuple):
+    """A split that we drew for an earlier run on these data."""
+
+    manifest: Manifest  # that run's
+    held: np.ndarray  # for each of its rows, whether it was held out
+    trained: np.ndarray  # or was on the training side
+
+
+class OwnData:
+    """A user's folder, .npz or one image. Its files are listed once."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.root = reader, Path(reader.dataset).expanduser()
+        self.names: list[str] = []
+        self.stores: dict[str, np.ndarray] = {}
+        if self.root.is_dir():
+            self.names = image_names(self.root)
+        elif self.root.name.lower().endswith(IMAGE_SUFFIXES):
+            self.root, self.names = self.root.parent, [self.root.name]
+        elif self.root.suffix.lower() == ".npz":
+            self.stores = read_stores(self.root, reader)
+        else:
+            raise UserError(f"{self.root} is neither a folder nor a .npz file. If it is an archive, unpack it first.")
+
+    def read_by(self, reader: Reader) -> OwnData:
+        """The same files, with other flags."""
+        other = copy.copy(self)
+        other.reader = reader
+        return other
+
+    def inputs(self) -> str:
+        """A hash of the .npz, or of the files' names and the table of labels."""
+        if self.stores:
+            return content_key([self.root])
+        table = ""
+        if path := self.reader.label_table:
+            with reading(path):
+                table = file_checksum(Path(path).expanduser())
+        return fingerprint([], [f"/{name}" for name in self.names], table)
+
+    def columns(self) -> Columns:
+        if self.stores:
+            return read_arrays(self.root, self.stores, self.reader)
+        columns = read_folder(self.root, self.names, self.reader.notes)
+        if self.reader.label_table:
+            return read_table(Path(self.reader.label_table).expanduser(), columns, self.reader.notes)
+        return columns
+
+    def holds(self, sources: Sequence[str], checksums: np.ndarray) -> bool:
+        """Are most of a run's images here, with the same names and pixels? Some 32 of them are compared."""
+        sample = sources[:: max(1, len(sources) // 32)]
+        found = [self._checksum(source) for source in set(sample).intersection(self._sources())]
+        return np.isin(found, checksums[checksums != 0]).sum() > len(sample) / 2
+
+    def _sources(self) -> list[str]:
+        return self.names + [f"{part} {row}" for part, store in self.stores.items() for row in range(len(store))]
+
+    def _checksum(self, source: str) -> int:
+        if not self.stores:
+            return image_checksum(self.root / source)
+        part, row = source.split()
+        return Split(self.stores[part], np.array([int(row)])).checksums()[0]
+
+    def read(self, earlier: Sequence[Draw] = ()) -> Data:
+        """Interpret the files, and hold images out unless the user has."""
+        manifest = assign(self.columns(), self.reader)
+        manifest.inputs = self.inputs()
+        images = self.images(manifest)
+        to_score = manifest.label or manifest.factors.keys() - {*manifest.spare, manifest.group}
+        train = part_of(manifest, images, "train")
+        if train and (to_score or earlier) and not manifest.is_split():
+            held = draw_split(train, manifest, manifest.strata, earlier)
+            manifest.split[train.places[held]] = "held"
+        return self.data(manifest, images)
+
+    def images(self, manifest: Manifest) -> list[Split]:
+        """A split for each store. `manifest` gets their checksums, and the first time their groups."""
+        images = self._arrays(manifest) if self.stores else [self._files(manifest)]
+        is_new = manifest.checksums is None
+        manifest.checksums = np.zeros(len(manifest.source), np.int64)
+        for split in images:
+            manifest.checksums[split.places] = split.checksums()
+        if is_new:
+            manifest.groups = _number_groups(manifest, images[0], self.reader.few_shot)
+        return images
+
+    def _arrays(self, manifest: Manifest) -> list[Split]:
+        arrays, rows = np.array([source.split() for source in manifest.source]).T
+        images = []
+        for part in dict.fromkeys(arrays):
+            places = np.flatnonzero(arrays == part)
+            images.append(Split(self.stores[part], rows[places].astype(int), places=places))
+        return images
+
+    def _files(self, manifest: Manifest) -> Split:
+        """A held-out file with nothing to score is not decoded. One that is unreadable becomes unused."""
+        unread = np.isin(manifest.split, ("val", "test")) & (not self.reader.keep_unlabelled)
+        for name, column in manifest.factors.items():
+            if name == manifest.label or name not in manifest.spare:
+                unread &= ~is_known(column)
+        if unread.any():
+            self.reader.notes.add(f"Leaving out {unread.sum()} held-out image(s): they have no class to score.")
+        wanted = np.flatnonzero(~unread)
+        images = load_files(self.root, [manifest.source[row] for row in wanted.tolist()], self.reader)
+        images.places = wanted[images.rows]
+        manifest.split[np.delete(wanted, images.rows)] = ""
+        return images
+
+    def data(self, manifest: Manifest, images: list[Split] | None = None) -> Data:
+        images = images or self.images(manifest)
+        tested = ["held", "test"]
+        if "held" in manifest.split and not self.reader.keep_unlabelled:  # the user's test images have no labels
+            tested = ["held"]
+        train = part_of(manifest, images, "train")
+        if not train:
+            raise UserError(f"{self.reader.dataset} has no training images.")
+        test, val = part_of(manifest, images, *tested), part_of(manifest, images, "val")
+        return Data(train, test, val, manifest.values, manifest.label, manifest=manifest, group=manifest.group)
+
+
+def part_of(manifest: Manifest, images: list[Split], *parts: str) -> Split | None:
+    """The images of those parts, with their factors and groups."""
+    wanted = np.isin(manifest.split, parts)
+    if not any(wanted[split.places].any() for split in images):
+        return None
+    split = join_splits([each.take(wanted[each.places]) for each in images])
+    split.factors = {name: column[split.places] for name, column in manifest.factors.items()}
+    if manifest.groups is not None:
+        split.groups = manifest.groups[split.places]
+    return split
+
+
+# ---- Groups ----------------------------------------------------------------------------------------------------------
+
+
+def _number_groups(manifest: Manifest, first: Split, episodes: bool) -> np.ndarray | None:
+    """An image is of its declared group, or else joins its copies on its side of the user's split.
+
+    Few-shot `episodes` pay no heed to that split. `first` is the only split, if the images are files.
+    """
+    count = len(manifest.source)
+    groups = _numbered(manifest.checksums)  # so far, exact copies
+    if first.files:
+        labels = manifest.factors[manifest.label][first.places] if manifest.label else None
+        groups[first.places] = count + first.files.copies(first.rows, labels)
+    if not episodes:
+        groups = 3 * groups + (manifest.split == "val") + 2 * (manifest.split == "test")
+    groups = _numbered(groups)
+
+    declared = manifest.groups  # those of a stored run
+    if declared is None and manifest.group:
+        declared = manifest.factors[manifest.group]
+    if declared is None:
+        return groups if groups.max() + 1 < count else None
+    known = is_known(declared)
+    groups[known] = count + _numbered(declared[known])
+    return groups
+
+
+def _numbered(values: np.ndarray) -> np.ndarray:
+    return np.unique(values, return_inverse=True)[1]
+
+
+# ---- The splits that we draw -----------------------------------------------------------------------------------------
+
+
+def draw_split(images: Split, manifest: Manifest, by: str | None, earlier: Sequence[Draw]) -> np.ndarray:
+    """Which images to hold out. A group keeps the side that it had in `earlier` runs, and `hold_out` places the others.
+
+    Where those runs disagree, training wins. A run with another --group has no say.
+    """
+    groups = groups_of([images])
+    held, trained = np.zeros((2, len(images)), bool)
+    for then in earlier:
+        if then.manifest.group == manifest.group:
+            was_in = _recogniser(images, manifest, then.manifest)
+            held |= np.isin(groups, groups[was_in(then.held)])
+            trained |= np.isin(groups, groups[was_in(then.trained)])
+    if not (held | trained).all():
+        held |= np.isin(images.places, hold_out(images, by, by_name=True)[1].places)
+    return held & ~trained
+
+
+def _recogniser(images: Split, now: Manifest, then: Manifest) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from some rows of `then` to those of `images` that show them.
+
+    An image is known by its pixels, unless several groups share those, or else by its name without the suffix.
+    """
+    checksums = images.checksums()
+    earlier = np.zeros(len(then.source), np.int64) if then.checksums is None else then.checksums
+    by_pixels = np.isin(checksums, earlier[~in_several_groups(earlier, then.groups)])
+    by_pixels &= ~in_several_groups(checksums, images.groups)
+    names = [os.path.splitext(now.source[place])[0] for place in images.places[~by_pixels]]
+    earlier_names = np.array([os.path.splitext(source)[0] for source in then.source if names])
+
+    def was_in(rows: np.ndarray) -> np.ndarray:
+        found = np.isin(checksums, earlier[rows])
+        if names:
+            found[~by_pixels] = np.isin(names, earlier_names[rows])
+        return found
+
+    return was_in
