@@ -23,8 +23,8 @@ import simclr_ipirm
 from benchmarks.lab import refuse_ranks
 from common import Args
 from disentangled_io.base import Notes
-from disentangled_io.images import Reader
 from disentangled_io.named import load_cmnist
+from disentangled_io.reader import Reader
 
 View = Callable[[Tensor], Tensor]
 SMALL_COUNT, SMALL_SIDE = 12_000, 15  # the training images of the small version, and their side

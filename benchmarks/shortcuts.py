@@ -20,8 +20,8 @@ import common
 from benchmarks import lab as labs
 from benchmarks.lab import Lab, Result, cell, show
 from disentangled_io.base import Notes, cache_entry
-from disentangled_io.images import Reader
 from disentangled_io.named import load_cmnist
+from disentangled_io.reader import Reader
 
 # ---- The methods, and how each is tuned ------------------------------------------------------------------------------
 

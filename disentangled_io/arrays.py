@@ -14,7 +14,8 @@ from typing import IO, Any
 import numpy as np
 
 from disentangled_io.base import UserError, cached_images, cached_json, content_key, listing, reading
-from disentangled_io.images import MAX_IMAGE_SIZE, Reader, is_mask, is_white_drawing
+from disentangled_io.images import MAX_IMAGE_SIZE, is_mask, is_white_drawing
+from disentangled_io.reader import Reader
 from disentangled_io.tables import Columns
 
 CLASS_HEADINGS = ("class", "label", "labels")

@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import os
+import random
 import shutil
 import sys
 import tarfile
@@ -25,6 +26,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from filelock import FileLock, Timeout
 from tqdm import tqdm
@@ -49,7 +51,7 @@ def optional(module: str) -> Any:
         raise UserError(f"this needs the package {package}: pip install {package}") from None
 
 
-# ---- Ranks and printing ----------------------------------------------------------------------------------------------
+# ---- Ranks, random numbers and printing ------------------------------------------------------------------------------
 
 
 def rank() -> int:
@@ -74,6 +76,24 @@ def on_main(function: Callable[[], T]) -> T:
     if isinstance(box[0], UserError):
         raise box[0]
     return box[0]
+
+
+@contextmanager
+def kept_random_state(device: torch.device | str | None = None) -> Iterator[None]:
+    """Whatever is drawn or seeded inside, the run's random numbers go on afterwards as if it had not been.
+
+    That holds for the CPU and for `device`, or without one for every GPU too, since torch.manual_seed seeds them all.
+    """
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus: list[Any] = [device] if device and torch.device(device).type == "cuda" else []
+    if device is None:
+        gpus = list(range(torch.cuda.device_count() if torch.cuda.is_available() else torch.mps.device_count()))
+    try:
+        with torch.random.fork_rng(gpus, device_type="mps" if gpus and torch.backends.mps.is_available() else "cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def say(text: str) -> None:

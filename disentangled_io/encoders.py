@@ -27,7 +27,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from disentangled_io.base import FORMAT, Notes, UserError, listing, optional, reading
+from disentangled_io.base import FORMAT, Notes, UserError, kept_random_state, listing, optional, reading
 from disentangled_io.commands import names_a_file
 from disentangled_io.images import Framing
 
@@ -320,24 +320,6 @@ def _blame(flag: str, source: str) -> Iterator[None]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         raise UserError(f"{flag} {source} failed{f' on line {lines[-1]}' if lines else ''}: {cause}") from error
-
-
-@contextmanager
-def kept_random_state(device: torch.device | str | None = None) -> Iterator[None]:
-    """Whatever is drawn or seeded inside, the run's random numbers go on afterwards as if it had not been.
-
-    That holds for the CPU and for `device`, or without one for every GPU too, since torch.manual_seed seeds them all.
-    """
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus: list[Any] = [device] if device and torch.device(device).type == "cuda" else []
-    if device is None:
-        gpus = list(range(torch.cuda.device_count() if torch.cuda.is_available() else torch.mps.device_count()))
-    try:
-        with torch.random.fork_rng(gpus, device_type="mps" if gpus and torch.backends.mps.is_available() else "cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _import(flag: str, source: str) -> Callable[..., Any]:

@@ -14,11 +14,11 @@ from disentangled_io import migrate
 from disentangled_io.base import Args, Notes, UserError, listing, resolved
 from disentangled_io.commands import flag_name, flag_words, with_flags
 from disentangled_io.data import Data, Stage, count_near_copies, require_unseen, return_learnt_images
-from disentangled_io.images import Reader
 from disentangled_io.loading import announce, as_trained, is_named, manifest_of, select
 from disentangled_io.manifest import Manifest, assign
 from disentangled_io.named import DATASETS, read_named
 from disentangled_io.own import Draw, OwnData
+from disentangled_io.reader import Reader
 from disentangled_io.runs import Checkpoint
 
 # The flags that say what the data are. Of a pair, a run's are taken only if the command gives neither.

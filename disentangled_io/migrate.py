@@ -32,9 +32,10 @@ from disentangled_io.data import (
     stage_of,
 )
 from disentangled_io.folders import image_names
-from disentangled_io.images import Framed, Framing, Reader, checksum
+from disentangled_io.images import Framed, Framing, checksum
 from disentangled_io.manifest import PERSON, Manifest, assign, from_stored, to_stored
 from disentangled_io.own import OwnData, part_of
+from disentangled_io.reader import Reader
 from disentangled_io.tables import NUMBER, Columns, number_values
 
 # The settings that came after format 1, with the values that do what was done before.

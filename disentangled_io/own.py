@@ -14,8 +14,9 @@ from disentangled_io.arrays import read_arrays, read_stores
 from disentangled_io.base import UserError, content_key, file_checksum, fingerprint, reading
 from disentangled_io.data import Data, Split, groups_of, hold_out, in_several_groups, is_known, join_splits, load_files
 from disentangled_io.folders import image_names, read_folder
-from disentangled_io.images import IMAGE_SUFFIXES, Reader, image_checksum
+from disentangled_io.images import IMAGE_SUFFIXES, image_checksum
 from disentangled_io.manifest import Manifest, assign
+from disentangled_io.reader import Reader
 from disentangled_io.tables import Columns, read_table
 
 

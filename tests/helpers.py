@@ -84,7 +84,7 @@ def without_pictures():
     patches = ExitStack()
     partitions = ("disentangled_io.partitions.draw_sides", "disentangled_io.partitions._draw_subsets")
     runs = ("disentangled_io.pictures.plot_curves", "disentangled_io.pictures.draw_neighbours")
-    codes = ("common.draw_maps", "common.draw_dimensions")
+    codes = ("eval_disentangle.draw_maps", "eval_disentangle.draw_dimensions")
     for name in (*partitions, *runs, *codes, "common.report_chunks", "vaes.draw"):
         patches.enter_context(mock.patch(name, lambda *_, **__: {}))
     return patches

@@ -255,7 +255,7 @@ def test_evaluate_gives_the_single_metrics_values_on_many_values(as_text):
     y = np.stack([np.arange(1000) % 150, rng.integers(3, size=1000)], 1)
     x = y + rng.normal(0, 0.1, y.shape)
     y = np.char.add("id", np.char.zfill(y.astype(str), 3)) if as_text else y
-    scores = metrics.evaluate(x, y, x[:150], y[:150], fast=True)
+    scores = metrics.evaluate(x, y, x, y, fast=True)
     assert scores["mig"] == pytest.approx(metrics.mig(x, y), abs=1e-9)
     assert scores["irs"] == pytest.approx(metrics.irs(x, y), abs=1e-9)
     assert (scores["mig"] < 0.8) == as_text  # 20 bins of a code cannot tell 150 classes apart

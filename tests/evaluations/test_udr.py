@@ -10,7 +10,6 @@ from scipy.stats import spearmanr
 
 import common
 import eval_disentangle
-from disentangled_io import pictures
 
 
 def literal_udr(codes, kls):
@@ -80,7 +79,7 @@ def test_the_pictures_name_their_run_and_pass_over_dead_dimensions():
     row = dict(method="vaes", source="runs/a", seed=7, factors=["shade"], alive=[True, False, True])
     row |= dict(importance=scores, mutual_information=scores)
     with mock.patch("matplotlib.figure.Figure.savefig", autospec=True) as save:
-        pictures.draw_maps(Path("maps.png"), row)
+        eval_disentangle.draw_maps(Path("maps.png"), row)
     canvas = save.call_args.args[0]
     assert canvas.get_suptitle() == "vaes, runs/a, seed 7"
     assert [label.get_text() for label in canvas.axes[0].get_yticklabels()] == ["0", "1 (dead)", "2"]
@@ -88,8 +87,8 @@ def test_the_pictures_name_their_run_and_pass_over_dead_dimensions():
 
     shade = np.random.default_rng(0).permutation(200)
     images = common.Split.of(np.broadcast_to(shade[:, None, None, None], (200, 4, 4, 3)).astype(np.uint8), {})
-    with mock.patch.object(pictures, "show_images") as show:
-        pictures.draw_dimensions(Path("dimensions.png"), row, images, np.c_[-shade, shade, shade])
+    with mock.patch.object(common, "show_images") as show:
+        eval_disentangle.draw_dimensions(Path("dimensions.png"), row, images, np.c_[-shade, shade, shade])
     _, shown, columns, _, names = show.call_args.args
     rising, falling = shown.mean((1, 2, 3)).view(2, columns).diff()
     assert names == ["code 2: shade", "code 0: shade"] and (rising > 0).all() and (falling < 0).all()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import common
 import discont
 from benchmarks import literal
-from disentangled_io.pictures import informativeness, transfer_scores
+from disentangled_io.chunks import informativeness, transfer_scores
 
 
 def small(flags=""):

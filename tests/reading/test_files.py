@@ -16,7 +16,8 @@ import pytest
 from helpers import load, patterned, refused, run, save_images
 
 from disentangled_io.base import cache_entry, cached_images
-from disentangled_io.named import SOURCES, download
+from disentangled_io.downloads import download
+from disentangled_io.named import SOURCES
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def server(tiny, monkeypatch):
     "fault, message", [("cut", "broke off"), ("altered", "checksum"), ("missing", "404"), ("stalled", "timed out")]
 )
 def test_a_failed_download_leaves_nothing_and_can_be_retried(server, fault, message, tiny, monkeypatch):
-    monkeypatch.setattr("disentangled_io.named.STALLED", 0.5 if fault == "stalled" else 60)
+    monkeypatch.setattr("disentangled_io.downloads.STALLED", 0.5 if fault == "stalled" else 60)
     server.fault = fault
     said = refused("vaes --dataset dsprites")
     assert message in said and f"{server.url} yourself and put it in data" in said
