@@ -6,7 +6,7 @@ import errno
 import math
 import os
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +19,7 @@ from disentangled_io.reader import Reader
 from disentangled_io.tables import Columns
 
 CLASS_HEADINGS = ("class", "label", "labels")
+IN_MEMORY = 64 << 20  # values; an array with more goes to the cache
 DSPRITES_FACTORS = ("colour", "shape", "scale", "orientation", "x", "y")
 _IMAGES = {part: (f"x_{part}", f"{part}_images") for part in ("train", "val", "test")}  # Keras's keys, and MedMNIST's
 
@@ -47,52 +48,90 @@ def read_arrays(path: Path, stores: dict[str, np.ndarray], reader: Reader) -> Co
     source = [f"{part} {row}" for part, count in counts.items() for row in range(count)]
     columns = Columns(str(path), source, np.repeat(np.array(list(counts), "U5"), list(counts.values())))
     with open_npz(path) as file:
-        unused = [key for key in file.files if key.lower() not in sum(_IMAGES.values(), ("images", "imgs"))]
-
-        def take(*names: str) -> str | None:
-            if (key := _find(file, path, *names)) in unused:
-                unused.remove(key)
-            return key
-
-        def strings(name: str) -> list[str]:
-            return npz_strings(file, key, path) if (key := take(name)) else []
-
-        keys = {part: take(f"y_{part}", f"{part}_labels", *CLASS_HEADINGS * (part == "train")) for part in counts}
-        if any(keys.values()) and (missing := [part for part, key in keys.items() if not key]):
-            raise UserError(f"{path} has labels, but no `y_{missing[0]}` for its {missing[0]} images. Add it.")
-        if keys["train"]:
-            labels = [_labels(_rows(file, key, path, counts[part]), key, path) for part, key in keys.items()]
-            columns.cells["class"], columns.class_names = _joined(labels, path), strings("class_names")
-
-        if len(counts) > 1 and (key := take("factors", "attributes", "latents_classes", "split")):
-            raise UserError(f"`{key}` in {path} is ambiguous beside held-out arrays. Join the images, with `split`.")
-        if key := take("factors", "attributes", "latents_classes"):
-            matrix = _rows(file, key, path, counts["train"])
-            usual = [f"{key.lower().removesuffix('s')}_{i}" for i in range(matrix.shape[1])]
-            is_dsprites = key.lower() == "latents_classes" and len(usual) == 6
-            names = strings("factor_names") or (DSPRITES_FACTORS if is_dsprites else usual)
-            if not len(set(names) - set(columns.cells)) == len(names) == len(usual):
-                raise UserError(f"`factor_names` in {path} must give each of {len(usual)} columns its own name.")
-            columns.cells |= zip(names, matrix.T, strict=True)
+        used = [*_IMAGES["train"], *_IMAGES["val"], *_IMAGES["test"], "images", "imgs"]
+        used += _add_labels(columns, file, path, counts)
+        used += _add_factors(columns, file, path, counts)
         columns.factors = list(columns.cells)
 
-        for key in [key for key in unused if key not in columns.cells]:
-            with suppress(*(() if key.lower() == "split" else (UserError, KeyError))):  # it is no column, then
-                columns.cells[key] = _rows(file, key, path, len(columns.source), one_column=True)[:, 0]
-                unused.remove(key)
+        unused = []
+        for key in file.files:
+            if key.lower() not in used and not _add_column(columns, file, path, key):
+                unused.append(key)
     if unused:
         reader.notes.add(f"Leaving out these arrays of {path}, whose names mean nothing here: {listing(unused)}.")
     return columns
 
 
-def _rows(file: Any, key: Any, path: Path, count: int, one_column: bool = False) -> np.ndarray:
-    """A matrix with a row per image."""
+def _add_labels(columns: Columns, file: Any, path: Path, counts: dict[str, int]) -> list[str]:
+    """They become the column "class". Returns the keys that it read, in lower case."""
+    keys = {}
+    for part in counts:
+        headings = CLASS_HEADINGS if part == "train" else ()
+        if key := _find(file, path, f"y_{part}", f"{part}_labels", *headings):
+            keys[part] = key
+    if not keys:
+        return []
+    if missing := [part for part in counts if part not in keys]:
+        raise UserError(f"{path} has labels, but no `y_{missing[0]}` for its {missing[0]} images. Add it.")
+    labels = [_labels(npz_rows(file, key, path, counts[part]), key, path) for part, key in keys.items()]
+    columns.cells["class"] = _joined(labels, path)
+    columns.class_names = _strings(file, path, "class_names")
+    return [*map(str.lower, keys.values()), "class_names"]
+
+
+def _add_factors(columns: Columns, file: Any, path: Path, counts: dict[str, int]) -> list[str]:
+    """Each column of their matrix becomes one of `columns`. Returns the keys that it read, in lower case."""
+    kinds = "factors", "attributes", "latents_classes"
+    if len(counts) > 1 and (key := _find(file, path, *kinds, "split")):
+        raise UserError(f"`{key}` in {path} is ambiguous beside held-out arrays. Join the images, with `split`.")
+    key = _find(file, path, *kinds)
+    if not key:
+        return []
+    matrix, kind = npz_rows(file, key, path, counts["train"]), key.lower()
+    usual = [f"{kind.removesuffix('s')}_{i}" for i in range(matrix.shape[1])]
+    if kind == "latents_classes" and len(usual) == len(DSPRITES_FACTORS):
+        usual = list(DSPRITES_FACTORS)
+    columns.cells.update(zip(factor_names(file, path, usual, taken=columns.cells), matrix.T, strict=True))
+    return [kind, "factor_names"]
+
+
+def _add_column(columns: Columns, file: Any, path: Path, key: str) -> bool:
+    """Add any other array that has one value for each image. Returns whether it did."""
+    if key in columns.cells:
+        return False
+    try:
+        matrix = npz_rows(file, key, path, len(columns.source), one_column=True)
+    except (UserError, KeyError):
+        if key.lower() == "split":  # that one cannot be passed over
+            raise
+        return False
+    columns.cells[key] = matrix[:, 0]
+    return True
+
+
+def npz_rows(file: Any, key: str, path: Path, count: int | None = None, one_column: bool = False) -> np.ndarray:
+    """A matrix with a row per sample. There must be `count` of those, if it is given."""
     with _open_member(file, key, path) as (_, shape, _, dtype):
-        if shape[:1] != (count,) or len(shape) > 2 or 0 in shape or (one_column and math.prod(shape) > count):
-            raise UserError(f"`{key}` in {path} has shape {shape}, but there are {count} images.")
+        is_matrix = len(shape) in (1, 2) and 0 not in shape
+        if not is_matrix or count not in (None, shape[0]) or (one_column and math.prod(shape[1:]) > 1):
+            rows = "it needs a row for each sample" if count is None else f"there are {count} images"
+            raise UserError(f"`{key}` in {path} has shape {shape}, but {rows}.")
         if dtype.kind not in "buifSU":
             raise UserError(f"`{key}` in {path} holds {dtype}. Save it as real numbers or strings.")
-    return _text(file[key]).reshape(count, -1)
+    return _text(file[key]).reshape(shape[0], -1)
+
+
+def factor_names(file: Any, path: Path, usual: Sequence[str], taken: Collection[str] = ()) -> Sequence[str]:
+    """Those that the file gives its columns, or else the `usual` ones."""
+    names = _strings(file, path, "factor_names") or usual
+    if not len(set(names) - set(taken)) == len(names) == len(usual):
+        raise UserError(f"`factor_names` in {path} must give each of {len(usual)} columns its own name.")
+    return names
+
+
+def _strings(file: Any, path: Path, name: str) -> list[str]:
+    key = _find(file, path, name)
+    return _text(npz_array(file, key, path)).astype(str).ravel().tolist() if key else []
 
 
 def _text(array: np.ndarray) -> np.ndarray:
@@ -134,10 +173,6 @@ def npz_array(file: Any, key: str, path: Path) -> np.ndarray:
         return file[key]
 
 
-def npz_strings(file: Any, key: str, path: Path) -> list[str]:
-    return _text(npz_array(file, key, path)).astype(str).ravel().tolist()
-
-
 @contextmanager
 def _open_member(file: Any, key: str, path: Path) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
     """An array's stream, past its header, with its shape, order and type. One too large for the file is refused."""
@@ -155,12 +190,12 @@ def _open_member(file: Any, key: str, path: Path) -> Iterator[tuple[IO[bytes], t
         yield stream, shape, fortran, dtype
 
 
-def npz_images(path: Path, key: str, reader: Reader, in_memory: int = 64 << 20) -> np.ndarray:
+def npz_images(path: Path, key: str, reader: Reader) -> np.ndarray:
     """An image array as N×H×W×C uint8. It is read in blocks, so a large one is never whole in memory."""
     what = f"`{key}` in {path}"
     with open_npz(path) as file, _open_member(file, key, path) as (_, shape, _, dtype):
         _check_image_array(shape, dtype, what)
-    large = math.prod(shape) > in_memory
+    large = math.prod(shape) > IN_MEMORY
 
     def survey() -> list[Any]:
         return _survey(_image_blocks(path, key), what)

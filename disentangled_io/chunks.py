@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disentangled_io.base import say, table
-from disentangled_io.data import Data, Split
+from disentangled_io.base import Args, say, table
+from disentangled_io.data import Data, Split, plain_views
 from disentangled_io.pictures import figure, show_images
 
 Classifier = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # (train, labels, test, classes) -> the test's scores
@@ -23,33 +23,31 @@ Classifier = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # (train, labels, 
 def write_chunk_report(
     out: Path,
     data: Data,
+    args: Args,
     names: Sequence[str],
     encode: Callable[[Tensor], tuple[Tensor, Tensor | None]],
     decode: Callable[[Tensor], Tensor],
-    view: Callable[[Tensor], Tensor],
     classify: Classifier,
 ) -> dict[str, Any]:
     """Draw reconstructions, attribute transfer and t-SNE, and score each chunk. Call it on one rank, in eval mode.
 
     `encode` maps images to B×chunks×d codes, and to the log-variance of the last chunk if that is the unspecified,
-    random one. `decode` maps codes to images, and `view` uint8 images to the encoder's input on its device.
+    random one. `decode` maps codes to images.
     """
     test = (data.test or data.train).sample(1000)
     test = test.take(np.random.default_rng(0).permutation(len(test)))  # neighbours become swap partners
 
     def views(split: Split) -> Iterator[Tensor]:
-        for start in range(0, len(split), 100):
-            yield view(split.images(slice(start, start + 100)))
+        return plain_views(split, args.image_size, data.centre, args.device, 100)
 
     def codes_of(split: Split) -> tuple[Tensor, Tensor | None]:
         codes, variances = zip(*map(encode, views(split)), strict=True)
         return torch.cat(codes).cpu(), None if variances[0] is None else torch.cat(variances).cpu()
 
     def images_of(codes: Tensor) -> Tensor:
-        return torch.cat([decode(part.to(device)).cpu() for part in codes.split(100)])
+        return torch.cat([decode(part.to(args.device)).cpu() for part in codes.split(100)])
 
-    x = torch.cat(list(views(test)))
-    x, device = x.cpu(), x.device
+    x = torch.cat(list(views(test))).cpu()
     codes, log_variance = codes_of(test)
     decoded = images_of(codes)
     with figure(out / "reconstructions.png", 10, 2) as canvas:

@@ -16,7 +16,7 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -166,22 +166,14 @@ class HelpFormatter(argparse.RawDescriptionHelpFormatter):
         return text if silent else re.sub(r" \(default: .*", "", text) + " (default: %(default)s)"  # perhaps a preset's
 
 
-def given_flags(parser: argparse.ArgumentParser, argv: Argv) -> dict[str, Any]:
-    """The flags that a command gives. The keywords of `fit` become flags, so that they get the same checks."""
-    words = _as_words(argv, parser) if isinstance(argv, Mapping) else argv
-    unset = dict.fromkeys(["help", *vars(default_flags(parser))])  # so that argparse fills in no default
-    return {name: value for name, value in vars(parser.parse_args(words, Args(**unset))).items() if value is not None}
+def given_flags(parser: argparse.ArgumentParser, words: Sequence[str] | None) -> dict[str, Any]:
+    """The flags that a command gives."""
+    unset = Args(**{flag.dest: None for flag in parser._actions})  # so that argparse fills in no default
+    return {name: value for name, value in vars(parser.parse_args(words, unset)).items() if value is not None}
 
 
-def default_flags(parser: argparse.ArgumentParser) -> Args:
-    defaults = {}
-    for flag in (flag for flag in parser._actions if flag.dest != "help"):
-        convert: Any = flag.type if flag.type and isinstance(flag.default, str) else None  # as argparse does
-        defaults[flag.dest] = convert(flag.default) if convert else flag.default
-    return Args(**defaults, **{name: value for name, value in parser._defaults.items() if name not in defaults})
-
-
-def _as_words(keywords: Mapping[str, Any], parser: argparse.ArgumentParser) -> list[str]:
+def as_words(keywords: Mapping[str, Any], parser: argparse.ArgumentParser) -> list[str]:
+    """The keywords of `fit` become flags, so that they get the same checks."""
     actions, words = parser._option_string_actions, []
     for keyword, value in keywords.items():
         name = keyword.replace("_", "-")

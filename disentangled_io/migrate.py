@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from disentangled_io.base import FORMAT, Args, Notes, UserError, resolved
+from disentangled_io.base import FORMAT, Args, Notes, UserError, resolved, say
+from disentangled_io.commands import names_a_file
 from disentangled_io.data import (
     Data,
     Split,
@@ -213,6 +214,18 @@ def is_its_data(saved: Mapping[str, Any], data: Data) -> bool:
             Framed(train.files.paths, side, Framing(published=True), white) for side in sides for white in whites
         ]
     return any(saved["data"] == digest_sample(replace(train, store=store)) for store in stores)
+
+
+def kept_settings(saved: Mapping[str, Any], free: set[str]) -> dict[str, Any]:
+    """A run that began in an older release resumes with its own settings, since our defaults may have changed.
+
+    The user's code is not among them: only a flag gets a file imported.
+    """
+    if saved["began"] == FORMAT:
+        return {}
+    say(f"This run began in format {saved['began']}, and keeps the settings that it was trained with.")
+    free = free - {"sync_batchnorm"}
+    return {name: value for name, value in saved["settings"].items() if not (name in free or names_a_file(value))}
 
 
 def stratifies_by_label(saved: Mapping[str, Any]) -> bool:

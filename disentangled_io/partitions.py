@@ -32,9 +32,8 @@ def keep_sides(run: _Run, epoch: int, sides: Tensor, firmness: Tensor, objective
 def keep_subsets(run: _Run, epoch: int, subsets: Tensor, cosine: Tensor) -> None:
     """`keep_sides` for partitions into many subsets."""
     subset = subsets[:, -1].long()
-    in_both = subset * len(subset) + run.state["subsets"].T  # a number for each combination of a new and an old subset
-    pairs = max(1, _pairs(subset))
-    repeats, remark = _repeats(run, [_pairs(keys) / pairs for keys in in_both], "pairs")
+    shares = [_share_of_pairs(subset, old) or 0.0 for old in run.state["subsets"].T]
+    repeats, remark = _repeats(run, shares, "pairs")
     run.state["subsets"] = subsets
     path, title = _next_picture(run, epoch)
     count, tightness, shared = int(subset.max()) + 1, cosine.mean().item(), _shared_factors(run.data, subset)
@@ -143,7 +142,7 @@ def report_sides(
     """Draw a 0/1 split of the training set. Returns, and prints, its sizes and how it agrees with known factors."""
     share = side.double().mean().item()
     scores, chance = agreement(data, side), chance_agreement(data, side)
-    draw_sides(path, data, side, title, firmness)
+    draw_sides(path, data, side, title, firmness, scores, chance)
     say(f"{title}: {share:.0%} of the images are in subset 1{remark}")
     if scores:
         say("  agreement: " + ", ".join(f"{name} {scores[name]:.2f} (chance {chance[name]:.2f})" for name in scores))
@@ -154,7 +153,8 @@ def report_groups(path: Path, data: Data, group: Tensor, firmness: Tensor, title
     """`report_sides` for more than two subsets. The adjusted Rand index is 1 for a match, and 0 by chance."""
     from sklearn.metrics import adjusted_rand_score
 
-    draw_sides(path, data, group, title, firmness)
+    scores, chance = agreement(data, group), chance_agreement(data, group)
+    draw_sides(path, data, group, title, firmness, scores, chance)
     sizes, rand = group.bincount().tolist(), {}
     for name, column in data.train.factors.items():
         if name in data.values:
@@ -162,15 +162,22 @@ def report_groups(path: Path, data: Data, group: Tensor, firmness: Tensor, title
     say(f"{title}: subsets of {listing(sizes)} images")
     if rand:
         say("  adjusted Rand index: " + ", ".join(f"{name} {index:.2f}" for name, index in rand.items()))
-    scores, chance = agreement(data, group), chance_agreement(data, group)
     return {"sizes": sizes, "agreement": scores, "chance": chance, "adjusted_rand": rand}
 
 
-def draw_sides(path: Path, data: Data, side: Tensor, title: str, firmness: Tensor) -> None:
+def draw_sides(
+    path: Path,
+    data: Data,
+    side: Tensor,
+    title: str,
+    firmness: Tensor,
+    scores: dict[str, float],
+    chance: dict[str, float],
+) -> None:
     """Draw images from each of a partition's few subsets, the firmest first, and the factors that it follows most."""
     sides = side.long().cpu().numpy()
     order = firmness.argsort(descending=True).cpu().numpy()
-    counted, scores, chance = _count_sides(data, sides), agreement(data, side), chance_agreement(data, side)
+    counted = _count_sides(data, sides)
     shown = sorted(scores, key=lambda name: chance[name] - scores[name])[:6]
     rows = math.ceil(len(shown) / 2)
     count = max(2, sides.max() + 1)
@@ -205,24 +212,22 @@ def _draw_counts(axes: Any, values: Sequence[str], counts: np.ndarray, letters: 
 # ---- Many subsets ----------------------------------------------------------------------------------------------------
 
 
-def _pairs(keys: Tensor) -> int:
-    """How many pairs of images have the same key."""
-    sizes = keys.unique(return_counts=True)[1]
-    return int((sizes * (sizes - 1) // 2).sum())
+def _share_of_pairs(subset: Any, other: Any) -> float | None:
+    """Of the pairs of images within a subset, the share that `other` puts together too. None if there are no pairs."""
+    from sklearn.metrics.cluster import pair_confusion_matrix
+
+    _, (parted, together) = pair_confusion_matrix(subset, other)
+    return float(together / (parted + together)) if parted + together else None
 
 
 def _shared_factors(data: Data, subset: Tensor) -> dict[str, float]:
     """For each known factor with classes, the share of pairs within a subset that have the same value."""
     shared = {}
     for name, column in data.train.factors.items():
-        if name not in data.values:  # a continuous factor
-            continue
-        known = torch.tensor(column >= 0)
-        value = torch.tensor(column)[known]
-        if same_subset := _pairs(subset[known]):
-            subset_and_value = subset[known] * len(data.values[name]) + value  # one number for each combination
-            shared[name] = _pairs(subset_and_value) / same_subset
-    return shared
+        known = is_known(column)
+        if name in data.values and known.any():
+            shared[name] = _share_of_pairs(subset.numpy()[known], column[known])
+    return {name: share for name, share in shared.items() if share is not None}
 
 
 def _draw_subsets(path: Path, train: Split, subset: Tensor, title: str) -> None:

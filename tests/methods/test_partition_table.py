@@ -64,7 +64,7 @@ def test_pictures_show_the_firmest_images_first(tmp_path, monkeypatch):
         lambda axes, images, *_: shown.append((255 * images[:, 0, 0, 0]).round()),
     )
     data = common.Data(common.Split.of(np.arange(6, dtype=np.uint8).reshape(6, 1, 1, 1)))
-    draw_sides(tmp_path / "a.png", data, torch.arange(6) % 2, "", torch.tensor([1.0, 9, 3, 7, 2, 8]))
+    draw_sides(tmp_path / "a.png", data, torch.arange(6) % 2, "", torch.tensor([1.0, 9, 3, 7, 2, 8]), {}, {})
     assert [images.tolist() for images in shown] == [[2, 4, 0], [1, 5, 3]]
 
 

@@ -32,10 +32,11 @@ BINARY = IMAGES[..., 0] > 60
         (BINARY.astype(np.int8), 255 * BINARY[..., None]),
     ],
 )
-def test_layouts_and_ranges_give_the_same_pixels(stored, expected):
+def test_layouts_and_ranges_give_the_same_pixels(stored, expected, monkeypatch):
     np.savez_compressed("set.npz", imgs=stored)
     np.testing.assert_array_equal(pixels(load("set.npz").train), expected)
-    mapped = npz_images(Path("set.npz"), "imgs", common.Reader("set.npz", common.Notes()), in_memory=0)
+    monkeypatch.setattr("disentangled_io.arrays.IN_MEMORY", 0)
+    mapped = npz_images(Path("set.npz"), "imgs", common.Reader("set.npz", common.Notes()))
     assert isinstance(mapped, np.memmap) and (mapped == expected).all()
 
 

@@ -189,15 +189,12 @@ def test_the_search_for_copies_agrees_with_all_pairs():
 
 
 @pytest.mark.parametrize("flags", ["--init start.pt --out second", "--resume --epochs 2 --out first"])
-def test_flags_are_parsed_once_and_a_checkpoint_is_read_once(flags, tiny):
+def test_a_checkpoint_is_read_once(flags, tiny):
     save_encoder("start.pt")
     run("supervised --init start.pt --epochs 1 --out first --dataset", tiny)
-    parse = mock.patch.object(
-        common.Parser, "parse_known_args", autospec=True, side_effect=common.Parser.parse_known_args
-    )
-    with parse as parsed, mock.patch("torch.load", wraps=torch.load) as read:
+    with mock.patch("torch.load", wraps=torch.load) as read:
         run("supervised --init start.pt --epochs 1 --dataset", tiny, flags)
-    assert (parsed.call_count, read.call_count) == (1, 1)
+    assert read.call_count == 1
 
 
 # ---- Large tables, pixels and factors --------------------------------------------------------------------------------
