@@ -120,32 +120,52 @@ def _wrapper(homes: Collection[Home], outer: str, classes: Collection[str] = ())
 def _split_folders(folder: Path, homes: Collection[Home]) -> dict[str, str]:
     """Which of the top folders is "train", "val" and "test". It is empty if they are classes instead."""
     tops = [name for name in _tops(homes) if name.lower() not in UNLABELLED]
+    roles = _splits_by_name(folder, homes, tops)
+    return _splits_by_content(folder, homes, tops, roles)
+
+
+def _splits_by_name(folder: Path, homes: Collection[Home], tops: list[str]) -> dict[str, str]:
     exact = [name for name in tops if name.lower() in ROLES]
     named = exact if len(exact) > 1 else [name for name in tops if _role(name)]
     roles = {str(_role(name)): name for name in named}
+    alike = _are_alike(named, homes)
+    plainly_splits = alike and "train" in roles and len(named) > 1
+    if len(named) < len(tops) and not plainly_splits:  # "train" beside "boat" is a class
+        return {}
+    if not exact and len(named) < 2:  # and so is "test tube"
+        return {}
 
-    # Names such as seg_train and seg_test are splits if the rest of the names match, or the classes inside them do.
-    rests = {tuple(word for word in words_of(name) if word not in ROLES) for name in named}
-    inside = Counter(inner for name in named for inner in _tops(_below(homes, [name])))
-    alike = len(rests) == 1 or len(named) in inside.values()
-    beside_classes = len(named) < len(tops) and not (alike and "train" in roles and len(named) > 1)
-    if beside_classes or not (exact or len(named) > 1):
-        roles = {}  # "train" beside "boat" is a class, and so is "test tube"
-    elif len(roles) < len(named):
+    if len(roles) < len(named):
         raise UserError(f"{folder} has two folders for one split ({listing(named)}). Keep one.")
-    elif "train" not in roles:
+    if "train" not in roles:
         raise UserError(f"{folder} has held-out images but no train folder. Add one, or name a folder inside it.")
-    elif not alike:
+    if not alike:
         raise UserError(f"in {folder}, {listing(named)} could be splits or classes. Name splits train and test.")
+    return roles
 
-    # A folder beside the training folder that has its class folders is a split too, and never a class.
+
+def _are_alike(names: list[str], homes: Collection[Home]) -> bool:
+    """Folders such as seg_train and seg_test are splits if the rest of their names match, or a class inside does."""
+    rests = {tuple(word for word in words_of(name) if word not in ROLES) for name in names}
+    inside = Counter(inner for name in names for inner in _tops(_below(homes, [name])))
+    return len(rests) == 1 or len(names) in inside.values()
+
+
+def _splits_by_content(folder: Path, homes: Collection[Home], tops: list[str], roles: dict[str, str]) -> dict[str, str]:
+    """`roles`, and more: a folder beside the training folder that has its class folders is a split, and no class."""
     train = roles.get("train") or min((name for name in tops if _role(name) == "train"), key=len, default="")
     classes = _classes(homes, train)
-    for name in [name for name in tops if classes and name != train and name not in roles.values()]:
+    if not classes:
+        return roles
+    for name in tops:
+        if name == train or name in roles.values():
+            continue
         has_its_classes = not set(map(likeness, classes)).isdisjoint(map(likeness, _classes(homes, name, classes)))
-        role = ALL_ROLES.get("".join(words_of(name))) or (_role(name) if has_its_classes else None)
+        role = ALL_ROLES.get("".join(words_of(name)))
+        if has_its_classes and not role:
+            role = _role(name)
         if role and role not in ("train", *roles):
-            roles |= {"train": train, role: name}
+            roles = roles | {"train": train, role: name}
         elif has_its_classes:
             raise UserError(f"in {folder}, {name} has the class folders of {train}. Name it val or test, or move it.")
     return roles
