@@ -193,7 +193,9 @@ def as_words(keywords: Mapping[str, Any], parser: argparse.ArgumentParser) -> li
 
 def _as_word(keyword: str, value: Any) -> str:
     """Arrays in memory become a .npz in the cache, so that they are read, resumed and evaluated as a file is."""
-    if isinstance(value, str | os.PathLike | numbers.Number):
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str | numbers.Number):
         return str(value)
     if keyword not in ("dataset", "codes") or not isinstance(value, np.ndarray | torch.Tensor | Mapping):
         wanted = "a path, an array, a tensor or a dict of arrays" if keyword == "dataset" else "text or a number"

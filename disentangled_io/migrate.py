@@ -70,6 +70,8 @@ def upgrade(saved: dict[str, Any], run_folder: Path) -> dict[str, Any]:
 def _to_format_6(saved: dict[str, Any]) -> dict[str, Any]:
     """An older linear probe may have had C = 1, so its score must not stand beside today's."""
     saved["untrained"] = {name: value for name, value in saved["untrained"].items() if not name.startswith("linear_")}
+    if "partition" in saved["settings"]:
+        saved["settings"]["partition_by"] = None
     if saved["dataset"]:
         saved["dataset"].pop("files", None)
     return saved

@@ -1,9 +1,10 @@
-"""Keeping, describing and drawing the partitions that a search has found."""
+"""Keeping, describing and drawing the partitions that a search has found, or that the user knows."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,91 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disentangled_io.base import listing, no_formula, on_main, rank, say, write_csv
+from disentangled_io.base import UserError, listing, no_formula, on_main, rank, say, write_csv
 from disentangled_io.data import Data, Split, is_known, to_float
 from disentangled_io.pictures import figure, show_images
 
 _Run = Any  # a common.Run, for its args, data, out and state
+MAX_GIVEN_SIDES = 16  # each partition adds two subsets to every step's loss
+
+# ---- Known environments: the column that --partition-by names --------------------------------------------------------
+
+
+def given_subsets(data: Data) -> Tensor:
+    """N×1: a number for each value that the training images have. Without --partition-by it is N×0."""
+    if not data.by:
+        return torch.zeros(len(data.train), 0, dtype=torch.int32)
+    column = data.train.factors[data.by]
+    if lacking := data.train.take(column < 0).names():
+        raise UserError(
+            f"--partition-by needs a value for every training image, and {len(lacking)} have none: "
+            f"{listing(lacking, 3)}. Give each one, or remove them."
+        )
+    values, subset = np.unique(column, return_inverse=True)
+    if len(values) < 2:
+        raise UserError(f"--partition-by needs two values, and every training image has {_given_values(data)[0]}.")
+    return torch.from_numpy(subset)[:, None].int()
+
+
+def given_sides(data: Data) -> Tensor:
+    """N×P: a partition for each value, whose images are subset 1. Two values give one, and no --partition-by none."""
+    subsets = given_subsets(data)
+    if not data.by:
+        return subsets.bool()
+    count = int(subsets.max()) + 1
+    if count > MAX_GIVEN_SIDES:
+        raise UserError(
+            f"--partition-by takes up to {MAX_GIVEN_SIDES} values here, and this column has {count}. "
+            "Use kway_ipirm.py, where each value is a subset."
+        )
+    return subsets == torch.arange(1 if count == 2 else 0, count)
+
+
+def _given_values(data: Data) -> list[str]:
+    return [data.values[str(data.by)][code] for code in np.unique(data.train.factors[str(data.by)])]
+
+
+def gives_the_class(data: Data) -> bool:
+    """Is that column the class, under any name?"""
+    if not (data.by and data.label):
+        return False
+    column, labels = data.train.factors[data.by], data.train.factors[data.label]
+    is_the_label = _share_of_pairs(column, labels) == _share_of_pairs(labels, column) == 1
+    return is_the_label or data.by in ("class", data.label)
+
+
+def start_with_sides(run: _Run, sides: Tensor) -> dict[str, Any]:
+    """A new run's state. It draws and describes the `given_sides`, with random members for want of firm ones."""
+    reports = []
+    for number, side in enumerate(sides.T, 1):
+        value = _given_values(run.data)[-sides.shape[1] :][number - 1]
+        path, title = run.out / f"partition_{number:02d}.png", f"Partition {number} ({run.args.partition_by} = {value})"
+        shuffled = torch.randperm(len(side), generator=torch.Generator().manual_seed(0))
+        report = on_main(partial(report_sides, path, run.data, side, shuffled, title))
+        reports.append({"epoch": 0, "value": value, **report})
+    return _written(run, {"sides": sides, "firmness": torch.full(sides.shape, math.nan), "partitions": reports})
+
+
+def start_with_subsets(run: _Run, subsets: Tensor) -> dict[str, Any]:
+    """`start_with_sides` for the `given_subsets`."""
+    reports = []
+    for subset in subsets.T:
+        values = _given_values(run.data)
+        reports.append(
+            {"epoch": 0, "subsets": len(values), "values": values, "shared": _shared_factors(run.data, subset)}
+        )
+        title = f"Partition 1 ({run.args.partition_by}), with {len(values):,} subsets"
+        if rank() == 0:
+            _draw_subsets(run.out / "partition_01.png", run.data.train, subset, title)
+        say(title)
+    return _written(run, {"subsets": subsets, "cosines": torch.full(subsets.shape, math.nan), "partitions": reports})
+
+
+def _written(run: _Run, state: dict[str, Any]) -> dict[str, Any]:
+    run.state = state
+    _write_kept(run)
+    return state
+
 
 # ---- In a trainer's run ----------------------------------------------------------------------------------------------
 

@@ -24,6 +24,8 @@ class Reader:
     factors: Sequence[str] | None = None
     group: str | None = None
     split: str | None = None
+    partition_by: str | None = None
+    subgroups: str | None = None
     validation: bool = False
     limit: int | None = None
     seed: int = 0

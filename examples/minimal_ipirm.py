@@ -80,7 +80,7 @@ def train(images: Tensor, search: Callable[[Tensor, Tensor], Tensor] | None = fi
         if search and epoch in (2, 12, 22):  # step 2: search, with the model frozen
             with torch.no_grad():
                 z1, z2 = model(augment(images)), model(augment(images))
-            partitions.append(search(z1, z2))
+            partitions.append(search(z1, z2).float())
             projections.append(F.normalize(z1))
         for batch in torch.randperm(len(images)).split(100):  # step 1: train
             z1, z2 = model(augment(images[batch])), model(augment(images[batch]))

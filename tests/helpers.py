@@ -221,7 +221,8 @@ def assert_same_training(first, second):
     for key in ("encoder", "model"):
         torch.testing.assert_close(a[key], b[key], rtol=0, atol=0)
     torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
-    torch.testing.assert_close(a["state"], b["state"], rtol=0, atol=0)
+    assert a["state"].pop("partitions", None) == b["state"].pop("partitions", None)
+    torch.testing.assert_close(a["state"], b["state"], rtol=0, atol=0, equal_nan=True)
     untimed = [[{k: v for k, v in row.items() if "second" not in k} for row in log(run)] for run in (first, second)]
     assert untimed[0] == untimed[1]
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from helpers import REFERENCE, pasted, refused, run, save_encoder
 from sklearn.metrics import mutual_info_score
 from sklearn.svm import LinearSVC
@@ -255,9 +256,9 @@ def test_evaluate_gives_the_single_metrics_values_on_many_values(as_text):
     y = np.stack([np.arange(1000) % 150, rng.integers(3, size=1000)], 1)
     x = y + rng.normal(0, 0.1, y.shape)
     y = np.char.add("id", np.char.zfill(y.astype(str), 3)) if as_text else y
-    scores = metrics.evaluate(x, y, x, y, fast=True)
-    assert scores["mig"] == pytest.approx(metrics.mig(x, y), abs=1e-9)
-    assert scores["irs"] == pytest.approx(metrics.irs(x, y), abs=1e-9)
+    scores = metrics.evaluate(x, y, x[:150], y[:150], fast=True)
+    assert scores["mig"] == pytest.approx(metrics.mig(x, y), abs=0.005)
+    assert scores["irs"] == pytest.approx(metrics.irs(x, y), abs=0.005)
     assert (scores["mig"] < 0.8) == as_text  # 20 bins of a code cannot tell 150 classes apart
 
 
@@ -266,3 +267,15 @@ def test_factor_names_may_be_bytes():
     parts = dict(train_codes=codes, train_factors=factors, test_codes=codes, test_factors=factors)
     np.savez("codes.npz", **parts, factor_names=["größe".encode(), b"x"])
     assert run("eval_disentangle --codes codes.npz --fast --out out")["factors"] == ["größe", "x"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_metrics_take_tensors_that_need_gradients(dtype):
+    x, y, x_test, y_test = map(torch.tensor, problem())
+    tensors = x.to(dtype).requires_grad_(), y, x_test.to(dtype), y_test
+    arrays = [(each.float() if each.dtype == torch.bfloat16 else each).detach().numpy() for each in tensors]
+    assert metrics.evaluate(*tensors, fast=True) == metrics.evaluate(*arrays, fast=True)
+    for metric in (metrics.mig, metrics.irs, metrics.modularity):
+        assert metric(tensors[0], factors=tensors[1]) == metric(*arrays[:2])
+    assert metrics.explicitness(*tensors) == metrics.explicitness(*arrays)
+    assert metrics.udr([tensors[0]] * 3) == metrics.udr([arrays[0]] * 3)

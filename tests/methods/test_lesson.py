@@ -36,3 +36,66 @@ def test_the_lesson_finds_colour(capsys, monkeypatch):
     assert start > 0.5 and simclr > ipirm + 0.1
 
     assert len(lesson["ipirm"].partitions) == len(lesson["ipirm"].projections) == 3 and not lesson["simclr"].partitions
+
+
+# ---- The walkthrough's exercises, each with the edit that it words ---------------------------------------------------
+
+RED, TRAIN = "1, 1) < 0.5", "ipirm = train(images)"
+IMPORT = "import simclr_ipirm, functools; "
+SWAP = (
+    "    return F.dropout(",
+    "    images = images.where(torch.rand(len(images), 1, 1, 1) < 0.5, images[:, [1, 0, 2]])\n    return F.dropout(",
+)
+PALETTE = "torch.cartesian_prod(*[torch.tensor([0.2, 0.6, 1.0])] * 3)[(colour := torch.randint(27, (500,)))]"
+
+
+def edited(*edits, epochs=3):
+    """The lesson's names, after those replacements. Three epochs reach the first partition."""
+    source = Path(LESSON).read_text(encoding="utf-8")
+    for old, new in [*edits, ("range(30)", f"range({epochs})"), ("    draw_s", "    0 and draw_s")]:
+        assert old in source
+        source = source.replace(old, new)
+    names = {"__name__": "__main__"}
+    exec(compile(source, "the edited lesson", "exec", dont_inherit=True), names)
+    return names
+
+
+def first_partition(lesson):
+    """Its smaller subset's share, and its agreement with colour."""
+    side = lesson["ipirm"].partitions[0]
+    share, same = side.mean().item(), (side == lesson["red"].flatten()).float().mean().item()
+    return min(share, 1 - share), max(same, 1 - same)
+
+
+def test_exercise_3_without_the_penalty_the_gap_still_falls():
+    lesson = edited(("LAMBDA2 = 0.5, 0.2, 0.5", "LAMBDA2 = 0.5, 0, 0.5"), epochs=30)
+    _, simclr, ipirm = (lesson["colour_gap"](z, lesson["red"].flatten()) for z in lesson["stages"].values())
+    assert ipirm < 0.12 < simclr
+
+
+def test_exercise_4_the_lesson_s_search_favours_equal_sizes():
+    share, agreement = first_partition(edited((RED, "1, 1) < 0.1")))
+    assert share > 0.4 and agreement < 0.7
+
+
+@pytest.mark.parametrize(
+    "search, least, most",
+    [
+        ("simclr_ipirm.find_partition", 0.7, 0.9),
+        ("functools.partial(simclr_ipirm.find_partition, max_ratio=5)", 0.98, 1),
+    ],
+)
+def test_exercise_5_the_script_s_search_in_the_lesson(search, least, most):
+    lesson = edited((RED, "1, 1) < 0.2"), (TRAIN, f"{IMPORT}ipirm = train(images, {search})"))
+    assert least <= first_partition(lesson)[1] <= most
+
+
+def test_exercise_6_colour_is_not_found_once_it_is_augmented():
+    assert first_partition(edited(SWAP))[1] < 0.6
+
+
+def test_exercise_7_each_subset_still_has_many_colours():
+    stack = "torch.stack([digits * red, digits * ~red, digits * 0], dim=1)"
+    lesson = edited((stack, f"digits[:, None] * {PALETTE}[:, :, None, None]"))
+    side = lesson["ipirm"].partitions[0]
+    assert all(len(lesson["colour"][side == k].unique()) >= 10 for k in (0, 1))

@@ -46,7 +46,9 @@ def test_one_theta_on_all_logits_matches_autograd():
     assert torch.cat(ours).tolist() == pytest.approx([loss.item(), torch.autograd.grad(loss, theta)[0].item() ** 2])
 
 
-@pytest.mark.parametrize("study", "cifar cifar100 cmnist photos results shortcuts search_batches randbits".split())
+@pytest.mark.parametrize(
+    "study", "cifar cifar100 cmnist photos results shortcuts search_batches spurious randbits".split()
+)
 def test_a_study_refuses_several_ranks(study, monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(SystemExit) as stop:
