@@ -523,13 +523,17 @@ def parse_args(argv: common.Argv = None) -> Args:
     return common.with_flags(args, device=settled.device, precision=settled.precision)
 
 
-@common.command
-def main(argv: common.Argv = None) -> None:
-    args = parse_args(argv)
+def choose_checks(args: Args) -> dict[str, Check]:
     checks = list_checks(args)
     if unknown := [word for word in args.names if not any(word in name for name in checks)]:
         raise common.UserError(f"no check's name holds {unknown[0]!r}. The checks: {', '.join(checks)}.")
-    chosen = {name: check for name, check in checks.items() if any(word in name for word in args.names or [""])}
+    return {name: check for name, check in checks.items() if any(word in name for word in args.names or [""])}
+
+
+@common.command
+def main(argv: common.Argv = None) -> None:
+    args = parse_args(argv)
+    chosen = choose_checks(args)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_inputs()
         if report(in_workers(chosen, args.timeout), args):

@@ -17,7 +17,7 @@ from disentangled_io.data import Data, Stage, count_near_copies, require_unseen,
 from disentangled_io.loading import announce, as_trained, is_named, manifest_of, select
 from disentangled_io.manifest import Manifest, assign
 from disentangled_io.named import DATASETS, read_named
-from disentangled_io.own import Draw, OwnData
+from disentangled_io.own import Draw, OwnData, earlier_rows
 from disentangled_io.reader import Reader
 from disentangled_io.runs import Checkpoint
 
@@ -33,6 +33,7 @@ class _Owner(NamedTuple):
 
     run: Checkpoint
     manifest: Manifest | None
+    record: list[Stage]
 
 
 def load_data_for(candidate: Any, args: Args, notes: Notes, **options: Any) -> Data:
@@ -50,7 +51,10 @@ def load_data_for_all(
     reader = Reader.from_args(args, notes, **options)
     own = None if is_named(reader) else OwnData(reader)
     records, owners = _find_owners([each.checkpoint for each in candidates], reader, own, strict)
-    args = with_flags(args, **_inherited_flags(owners, reader, own))
+    if reader.label_table == "none":  # the run's other flags were for its table
+        args = with_flags(args, label_table=None)
+    else:
+        args = with_flags(args, **_inherited_flags(owners, reader, own))
     options["every_column"] = reader.keep_unlabelled and not reader.factors
     tests, validations = _earlier_draws(owners, args)
 
@@ -68,6 +72,8 @@ def load_data_for_all(
                 data = own.read_by(reader).read(tests)
             decoded[decoding] = announce(select(data, reader, validations), reader)
         datas.append(replace(decoded[decoding], record=record))
+    for owner in owners:
+        owner.record.extend(_converted_images(owner, datas[0].manifest))
 
     sources = [candidate.source for candidate in candidates]
     if reader.keep_unlabelled:
@@ -104,16 +110,29 @@ def _find_owners(
         same_place = bool(run.settings) and data_set_of(run.settings["dataset"]) == data_set_of(reader.dataset)
         read_again = partial(as_trained, run) if same_place or own else None
         record, manifest = migrate.record_and_manifest(run, reader, read_again, same_place, strict)
+        record = list(record)  # `_converted_images` may add to it
         records.append(record)
-        if same_place or (own and manifest and own.holds(manifest.source, migrate.checksums_of(manifest, record))):
-            owners.append(_Owner(run, manifest))
+        if same_place or (own and manifest and own.holds(manifest, migrate.checksums_of(manifest, record))):
+            owners.append(_Owner(run, manifest, record))
     return records, owners
+
+
+def _converted_images(owner: _Owner, now: Manifest | None) -> list[Stage]:
+    """One more stage for a run's record, if files that it was trained on have other pixels today."""
+    then = owner.manifest
+    if not (now and then) or np.array_equal(now.checksums, then.checksums):
+        return []
+    stage, trained = owner.record[-1], then.split == "train"
+    if not then.selected:  # --limit or --validation may have left some out
+        trained &= np.isin(then.checksums, stage["train"])
+    rows = earlier_rows(now, then)
+    return [{"supervised": stage["supervised"], "knows": "pixels", "train": now.checksums[(rows >= 0) & trained[rows]]}]
 
 
 def _earlier_draws(owners: Sequence[_Owner], args: Args) -> tuple[list[Draw], list[Draw]]:
     """The test sets that we drew for these runs, and the images that we held out for their --validation."""
     tests, validations = [], []
-    for run, manifest in owners:
+    for run, manifest, _ in owners:
         if not manifest:
             continue
         split, validated = migrate.sides_of(run, manifest)
@@ -166,7 +185,7 @@ def _flags_of(run: Checkpoint, reader: Reader) -> dict[str, Any]:
         return flags | {"label_table": table}
     missing = f"{run.source} was trained with the table {flags['label_table']}, which is not there"
     if not reader.keep_unlabelled:
-        raise UserError(f"{missing}. Give --labels.")
+        raise UserError(f"{missing}. Give --labels FILE, or --labels none to go by the folders.")
     reader.notes.add(f"{missing}, so only the folders give labels.")
     return {}
 

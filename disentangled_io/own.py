@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,10 +68,11 @@ class OwnData:
             return read_table(Path(self.reader.label_table).expanduser(), columns, self.reader.notes)
         return columns
 
-    def holds(self, sources: Sequence[str], checksums: np.ndarray) -> bool:
-        """Are most of a run's images here, with the same names and pixels? Some 32 of them are compared."""
-        sample = sources[:: max(1, len(sources) // 32)]
-        found = [self._checksum(source) for source in set(sample).intersection(self._sources())]
+    def holds(self, then: Manifest, checksums: np.ndarray) -> bool:
+        """Are most of a run's images here, with the same names and pixels? Some 32 that it decoded are compared."""
+        rows = np.arange(len(then.source)) if then.checksums is None else np.flatnonzero(then.checksums)
+        sample = {then.source[row] for row in rows[:: max(1, len(rows) // 32)]}
+        found = [self._checksum(source) for source in sample.intersection(self._sources())]
         return np.isin(found, checksums[checksums != 0]).sum() > len(sample) / 2
 
     def _sources(self) -> list[str]:
@@ -195,30 +196,26 @@ def draw_split(images: Split, manifest: Manifest, by: str | None, earlier: Seque
     held, trained = np.zeros((2, len(images)), bool)
     for then in earlier:
         if then.manifest.group == manifest.group:
-            was_in = _recogniser(images, manifest, then.manifest)
-            held |= np.isin(groups, groups[was_in(then.held)])
-            trained |= np.isin(groups, groups[was_in(then.trained)])
+            rows = earlier_rows(manifest, then.manifest)[images.places]
+            held |= np.isin(groups, groups[(rows >= 0) & then.held[rows]])
+            trained |= np.isin(groups, groups[(rows >= 0) & then.trained[rows]])
     if not (held | trained).all():
         held |= np.isin(images.places, hold_out(images, by, by_name=True)[1].places)
     return held & ~trained
 
 
-def _recogniser(images: Split, now: Manifest, then: Manifest) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from some rows of `then` to those of `images` that show them.
+def earlier_rows(now: Manifest, then: Manifest) -> np.ndarray:
+    """Each image's row in `then`, or −1. It is known by its pixels, unless several groups share those.
 
-    An image is known by its pixels, unless several groups share those, or else by its name without the suffix.
+    A new picture is known by its name without the suffix, if the picture that had that name is gone.
     """
-    checksums = images.checksums()
     earlier = np.zeros(len(then.source), np.int64) if then.checksums is None else then.checksums
-    by_pixels = np.isin(checksums, earlier[~in_several_groups(earlier, then.groups)])
-    by_pixels &= ~in_several_groups(checksums, images.groups)
-    names = [os.path.splitext(now.source[place])[0] for place in images.places[~by_pixels]]
-    earlier_names = np.array([os.path.splitext(source)[0] for source in then.source if names])
+    telling = np.flatnonzero((earlier != 0) & ~in_several_groups(earlier, then.groups))
+    by_pixels = dict(zip(earlier[telling].tolist(), telling.tolist(), strict=True))
+    rows = np.array([by_pixels.get(checksum, -1) for checksum in now.checksums.tolist()])
 
-    def was_in(rows: np.ndarray) -> np.ndarray:
-        found = np.isin(checksums, earlier[rows])
-        if names:
-            found[~by_pixels] = np.isin(names, earlier_names[rows])
-        return found
-
-    return was_in
+    gone = np.flatnonzero(~np.isin(earlier, now.checksums) | (earlier == 0))
+    by_name = {os.path.splitext(then.source[row])[0]: row for row in gone}
+    for place in np.flatnonzero(~np.isin(now.checksums, earlier)):
+        rows[place] = by_name.get(os.path.splitext(now.source[place])[0], -1)
+    return np.where(in_several_groups(now.checksums, now.groups), -1, rows)

@@ -87,8 +87,8 @@ def test_a_trainer_s_probe_chooses_c_on_a_paper_s_data_set_and_leaves_its_valida
     score = common.probe(common.Encoder(common.EncoderSpec("pixels", 8)), data, args)["linear_top1"]
 
     x = StandardScaler().fit(images[:200].reshape(200, -1)).transform(images.reshape(900, -1))
-    theirs = {c: LogisticRegression(C=c).fit(x[:200], labels[:200]).score(x[200:], labels[200:]) for c in (1e-4, 1)}
-    assert score == pytest.approx(theirs[1e-4], abs=0.005) and score > theirs[1] + 0.01
+    theirs = {c: LogisticRegression(C=c).fit(x[:200], labels[:200]).score(x[200:], labels[200:]) for c in (0.02, 1)}
+    assert score == pytest.approx(theirs[0.02], abs=0.005) and score > theirs[1] + 0.03
 
 
 @pytest.mark.parametrize("counts", [[60, 30, 15, 8] + [1] * 40, [1] * 10])

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -212,6 +213,66 @@ def test_a_converted_folder_is_not_scored_on_what_an_older_run_trained_on(number
         assert number < 4 and "trained on all" in stop.code
     else:
         assert stems("out", "test") <= stems(stored, "test")
+
+
+def test_converted_images_stay_out_of_another_split_too():
+    run(LEARN, "--dataset set --labels t.csv --out run")
+    convert()
+    assert "trained on all" in refused(KNN, "--checkpoint run --dataset set --validation")
+    assert score("--checkpoint run --dataset set --split grade=1")["test_images_trained_on"] > 10
+    assert stems("out", "test") <= stems("run", "test")
+
+
+def test_an_array_s_patients_keep_their_sides_when_its_rows_shift():
+    def write(rows):
+        images = patterned(COLOUR, 8)
+        images[np.arange(COUNT) % 6 < 2] = 0
+        np.savez(
+            "set.npz", images=images[rows], labels=COLOUR[rows], patient=(np.arange(COUNT) // 6 * 2 + COLOUR)[rows]
+        )
+
+    write(np.r_[:54])
+    run(LEARN, "--dataset set.npz --out run")
+    (before,) = [each for each in json.loads(Path("run/config.json").read_text())["read"]["notices"] if "both" in each]
+    write(np.r_[54:60, :54])
+    score("--checkpoint run --dataset set.npz")
+    (after,) = [each for each in read("notices") if "both" in each]
+    assert set(re.findall(r"\d+", before.partition(":")[2])) <= set(re.findall(r"\d+", after.partition(":")[2]))
+
+
+def test_a_patient_was_trained_on_even_through_images_that_are_not_scored_now():
+    half, patients = np.arange(COUNT) % 6 < 2, np.arange(COUNT) // 6
+    columns = dict(label=np.where(half, COLOUR, ""), grade=np.where(half, "", COLOUR), patient=patients)
+    write_table(**columns, site=patients // 5)
+    run(LEARN, "--dataset set --labels t.csv --out run")
+    unseen = {int(name) // 6 for name in stems("run", "test")}
+    site = min(unseen) // 5
+    score("--checkpoint run --dataset set --label grade --split", f"site={site}")
+    assert {int(name) // 6 for name in stems("out", "test")} == {each for each in unseen if each // 5 == site}
+
+
+@pytest.mark.parametrize("first", [["note", "note"] + [""] * 58, [f"t{i}" for i in range(COUNT)]])
+def test_a_first_column_of_notes_or_times_does_not_shrink_the_test_set(first):
+    write_table(first=first, species=COLOUR)
+    assert len(load("set", "--labels t.csv --label species").test) == 12
+
+
+def test_a_moved_folder_is_known_though_most_of_it_was_never_decoded():
+    shutil.move("set", "tree/train")
+    save_images("tree/test", patterned([0] * 80, 8, seed=1))
+    Path("t.csv").write_text(re.sub(r"(?m)^(\d+),", r"train/\1,", Path("t.csv").read_text()))
+    run(LEARN, "--dataset tree --labels t.csv --label grade --out run")
+    os.rename("tree", "moved")
+    score("--checkpoint run --dataset moved")
+    assert len(read("datasets")["moved"]["classes"]) == 3
+
+
+def test_a_table_can_be_dropped_for_class_folders():
+    run(LEARN, "--dataset set --labels t.csv --label grade --out run")
+    for i in range(COUNT):
+        os.renames(f"set/{i}.png", f"set/{COLOUR[i]}/{i}.png")
+    assert score("--checkpoint run --dataset set --labels none")["accuracy"] == 1
+    assert stems("out", "test") == stems("run", "test")
 
 
 def test_images_that_get_a_label_later_go_by_the_hash():

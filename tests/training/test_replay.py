@@ -112,6 +112,15 @@ def keeping_a_mean(run, loss):
     run.model.encoder.mean = 0.9 * run.model.encoder.mean
 
 
+def changing_an_argument():
+    def gradients(run, net, augment, images, labels):
+        run.backward(loss := loss_of(run, net, augment, images, labels))
+        labels.zero_()
+        return {"loss": loss}
+
+    return gradients
+
+
 def accumulating(run, loss):
     loss.backward()
 
@@ -133,6 +142,7 @@ EDITS = {  # and what the message says
     "item": (reading_back(lambda _: True), r"waits for the GPU, at test_replay.py:\d+"),
     "item on the recorded step": (reading_back(lambda step: step % 6 == 0), "could not be recorded.*synchronizing"),
     "a buffer is replaced": (with_backward(keeping_a_mean), "replaces a buffer"),
+    "an argument is changed": (changing_an_argument, "changes an argument"),
     "gradients add up": (with_backward(accumulating), "adds to earlier gradients"),
     "gradients add up later": (with_backward(accumulating_later), "gradients differ"),
 }
@@ -159,6 +169,13 @@ def test_an_edit_turns_the_replay_off_and_gives_the_plain_weights(name, monkeypa
     assert re.search(why, message) and f" {replay.unchecked} step(s) went unchecked" in message
     assert not replay.on and replay.graph is None
     assert_same_training("plain", "replayed")
+
+
+def test_a_loop_may_keep_what_a_step_returned(monkeypatch):
+    kept, record = [], common.Run.record
+    monkeypatch.setattr(common.Run, "record", lambda run, loss: kept.append(loss.detach()) or record(run, loss=loss))
+    train("plain", "--no-replay")
+    assert train("replayed").unchecked > 100 and kept[:150] == kept[150:]
 
 
 def test_an_augmentation_of_your_own_is_never_replayed(capsys):
