@@ -221,14 +221,16 @@ def script_of(folder: Path | str) -> str | None:
     return None
 
 
-def fingerprint(paths: Iterable[Path | str], *extra: Any) -> str:
-    """A key that changes when any of the files is added, removed, renamed or rewritten."""
+def fingerprint(paths: Iterable[Path | bytes], *extra: Any) -> str:
+    """A key that changes when any of the files is added, removed, renamed or rewritten. Bytes are absolute paths."""
     digest = hashlib.sha256(repr(extra).encode())
     for path in paths:
-        digest.update(os.fsencode(os.path.abspath(path)))
-        with suppress(OSError):  # a dangling link is reported when it is read
+        digest.update(path if isinstance(path, bytes) else os.fsencode(os.path.abspath(path)))
+        try:
             stat = os.stat(path)
-            digest.update(f":{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}\0".encode())
+        except OSError:  # a dangling link is reported when it is read
+            continue
+        digest.update(f":{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}\0".encode())
     return digest.hexdigest()[:24]
 
 

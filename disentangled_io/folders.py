@@ -59,7 +59,8 @@ def class_folders(root: Path) -> dict[str, list[str]]:
 
 def read_folder(root: Path, names: list[str], notes: Notes) -> Columns:
     """Any tree, or such trees under train/, val/ and test/. `names` are its `image_names`."""
-    homes = dict.fromkeys(map(_home, names))
+    home_of = {name: _home(name) for name in names}
+    homes = dict.fromkeys(home_of.values())
     wrapper = _wrapper(homes, root.name)
     inner = _below(homes, wrapper)
     roles = _split_folders(root.joinpath(*wrapper), inner)
@@ -78,7 +79,7 @@ def read_folder(root: Path, names: list[str], notes: Notes) -> Columns:
     if others := {"".join(home[len(wrapper) :][:1]) or "loose images" for home in homes if home not in placed}:
         notes.add(f"Leaving out what lies beside the train and test folders: {listing(sorted(others))}.")
 
-    rows = [(name, *placed[home]) for name in names if (home := _home(name)) in placed]
+    rows = [(name, *placed[home]) for name, home in home_of.items() if home in placed]
     if not any(part == "train" for _, part, _ in rows):
         raise UserError(f"{root} holds no training images. Looked for {' '.join(IMAGE_SUFFIXES)}.")
     first: dict[tuple[str, Home], int] = {}  # a class's images lie together, as do those of no class

@@ -4,6 +4,7 @@
 #
 #   sbatch examples/stl10.sbatch
 #   sbatch --time=8:00:00 examples/stl10.sbatch --partition none --out runs/stl10-baseline
+#   RANKS_PER_NODE=2 sbatch --gres=none --cpus-per-task=2 --mem=4G examples/stl10.sbatch --dataset cdigits --out runs/demo
 #
 #SBATCH --job-name=stl10
 #SBATCH --nodes=1

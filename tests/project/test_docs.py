@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 from functools import partial, reduce
 from pathlib import Path
 
@@ -13,12 +14,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, TRAINERS, patterned, run, save_encoder, save_images
+from PIL import Image, ImageOps
+from sklearn.base import clone
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import common
 import kway_ipirm
+import simclr_ipirm
+from benchmarks import spurious, timing
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
@@ -40,6 +45,23 @@ def test_the_commands_parse(monkeypatch):
     assert len(commands) > 30
     for name, flags in commands:
         assert importlib.import_module(name).parse_args(shlex.split(flags.removesuffix(" --help"))).script == name
+
+
+def test_the_benchmarks_commands_parse():
+    text = "\n".join(re.sub(r"\\+\n *", "", read(page)) for page in [*PAGES, *ROOT.glob("benchmarks/*.py")])
+    commands = set(re.findall(r"-m benchmarks\.([a-z]\w+)((?: [^\s`|#]+)*)", text))
+    assert {name for name, _ in commands} > {"gpu", "peer", "speed", "cifar100", "spurious", "flowers"}
+    for name, flags in commands:
+        module, flags = importlib.import_module(f"benchmarks.{name}"), shlex.split(flags.removesuffix('"""'))
+        if name == "gpu":
+            args = module.parse_args([*flags, "--device", "cpu"])
+            assert module.choose_checks(common.with_flags(args, device="cuda"))
+        elif name in ("speed", "memory"):
+            assert timing.choose(None, module.BENCHMARKS, flags)
+        elif name == "peer":
+            assert simclr_ipirm.parse_args(flags).arch == "resnet18"
+        else:
+            assert module.parse_args(flags) if hasattr(module, "parse_args") else not flags
 
 
 # ---- Code blocks -----------------------------------------------------------------------------------------------------
@@ -84,7 +106,14 @@ def own_codes(execute, tiny):
 
 def export(execute, tiny):
     run("simclr_ipirm --epochs 1 --out runs/mine --dataset", tiny)
-    encoder = execute(torch=torch, common=common)["encoder"]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        encoder = execute(torch=torch, common=common)["encoder"]
+    assert not [each for each in caught if each.category is UserWarning]
+    photo = Image.fromarray(patterned([0], 6)[0]).resize((90, 60), Image.Resampling.BICUBIC)
+    photo.save("photo.png")
+    (resize,) = re.findall(r"`(ImageOps.*?)`", read(ROOT / "docs/api.md"))
+    resized = np.asarray(eval(resize, dict(ImageOps=ImageOps, photo=photo, size=16)), float)
+    assert np.abs(resized - common.read_image("photo.png", 16)).max() <= 2
     assert encoder.spec.arch == "quicknet"
     torch.save([(x, encoder(x)) for x in torch.rand(6, 3, 16, 16).split([1, 5])], "expected.pt")
     (line,) = re.findall(r"`(torch.export.load.*?)`", read(ROOT / "docs/api.md"))
@@ -103,11 +132,19 @@ def swapping(execute, tiny):
     assert names["images"].shape == (2, 3, 32, 32) and torch.equal(names["chunks"][0, 0], names["chunks"][1, 0])
 
 
-def embeddings(execute, tiny):
-    run("embed --out runs/features --dataset", tiny, "--checkpoint", save_encoder("encoder.pt"))
+def weighted_probe(execute, tiny):
+    """Red gives the class away in training, and a faint stripe always does."""
+    labels, train = np.arange(600) % 2, np.arange(600) < 400
+    colour = np.where(train & (np.arange(600) % 20 > 1), labels, np.where(train, 1 - labels, np.arange(600) // 2 % 2))
+    images = patterned(colour, 8)
+    images[labels == 1, :2, :, 2] += 30
+    np.savez("set.npz", images=images, labels=labels, colour=colour, split=np.where(train, "train", "test"))
+    run("embed --out runs/features --dataset set.npz --checkpoint", save_encoder("encoder.pt", "pixels", 8))
     names = execute()
     names["saved"].close()
-    assert names["x"].shape == (37, 8) and (names["y"] == np.arange(37) % 3).all()
+    accuracy = names["probe"].score(names["x"][400:], labels[400:])
+    plain = clone(names["probe"]).fit(names["x"][:400], labels[:400]).score(names["x"][400:], labels[400:])
+    assert plain < accuracy == spurious.weighted_probe(Path("runs/features/embeddings.npz"))["weighted"]
 
 
 def kway_loop(execute, tiny):
@@ -123,8 +160,7 @@ CHECKS = {  # for each page, in the order of its blocks
     "README.md": [first_fit],
     "api.md": [training, own_codes, own_loop, export],
     "autoencoders.md": [swapping],
-    "evaluation.md": [embeddings],
-    "shortcuts.md": [kway_loop],
+    "shortcuts.md": [weighted_probe, kway_loop],
 }
 BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE) for page in MANUAL}
 
