@@ -219,9 +219,11 @@ def _as_array(key: Any, value: Any) -> np.ndarray:
 
 def launched_ranks() -> int:
     """How many processes torchrun has started. Its variables may also be left over from a job script."""
+    if dist.is_initialized():
+        return dist.get_world_size()
     ranks = os.environ.get("WORLD_SIZE") or "1"
-    if ranks == "1" or dist.is_initialized():
-        return dist.get_world_size() if dist.is_initialized() else 1
+    if ranks == "1":
+        return 1
     numbers = [ranks, os.environ.get("RANK", ""), os.environ.get("MASTER_PORT", "")]
     if not (all(map(str.isdecimal, numbers)) and os.environ.get("MASTER_ADDR")):
         raise UserError(f"WORLD_SIZE is {ranks}, but torchrun did not start this process. Use torchrun, or unset it.")

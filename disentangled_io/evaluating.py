@@ -28,12 +28,13 @@ _DATA_FLAGS = (
 )
 
 
-class _Owner(NamedTuple):
-    """A run that was trained on the data that are being read."""
+class _Past(NamedTuple):
+    """What a checkpoint knows of its training."""
 
     run: Checkpoint
     manifest: Manifest | None
     record: list[Stage]
+    owns_the_data: bool  # whether it was trained on the data that are being read, here or wherever they lay then
 
 
 def load_data_for(candidate: Any, args: Args, notes: Notes, **options: Any) -> Data:
@@ -50,7 +51,8 @@ def load_data_for_all(
     """
     reader = Reader.from_args(args, notes, **options)
     own = None if is_named(reader) else OwnData(reader)
-    records, owners = _find_owners([each.checkpoint for each in candidates], reader, own, strict)
+    pasts = [_past_of(each.checkpoint, reader, own, strict) for each in candidates]
+    owners = [past for past in pasts if past.owns_the_data]
     if reader.label_table == "none":  # the run's other flags were for its table
         args = with_flags(args, label_table=None)
     else:
@@ -60,7 +62,7 @@ def load_data_for_all(
 
     decoded: dict[str, Data] = {}  # encoders that see images alike share one
     datas: list[Data] = []
-    for candidate, record in zip(candidates, records, strict=True):
+    for candidate in candidates:
         reader = Reader.from_args(args, notes, candidate.encoder.spec, **options)
         decoding = repr((reader.image_size, reader.framing, reader.white))
         if decoding not in decoded:
@@ -71,9 +73,9 @@ def load_data_for_all(
             else:
                 data = own.read_by(reader).read(tests)
             decoded[decoding] = announce(select(data, reader, validations), reader)
-        datas.append(replace(decoded[decoding], record=record))
-    for owner in owners:
-        owner.record.extend(_converted_images(owner, datas[0].manifest))
+        datas.append(decoded[decoding])
+    records = [past.record + _converted_images(past, datas[0].manifest) for past in pasts]
+    datas = [replace(data, record=record) for data, record in zip(datas, records, strict=True)]
 
     sources = [candidate.source for candidate in candidates]
     if reader.keep_unlabelled:
@@ -99,40 +101,33 @@ def data_set_of(dataset: str) -> str:
     return dataset.lower() if dataset.lower() in DATASETS else str(resolved(dataset))
 
 
-def _find_owners(
-    runs: Sequence[Checkpoint], reader: Reader, own: OwnData | None, strict: bool
-) -> tuple[list[list[Stage]], list[_Owner]]:
-    """Each checkpoint's record, and the runs that were trained on these data, here or wherever they lay then."""
-    records, owners = [], []
-    for run in runs:
-        if run.stopped:
-            reader.notes.add(f"{run.source} is unfinished: it {run.stopped}. Finish it with --resume.")
-        same_place = bool(run.settings) and data_set_of(run.settings["dataset"]) == data_set_of(reader.dataset)
-        read_again = partial(as_trained, run) if same_place or own else None
-        record, manifest = migrate.record_and_manifest(run, reader, read_again, same_place, strict)
-        record = list(record)  # `_converted_images` may add to it
-        records.append(record)
-        if same_place or (own and manifest and own.holds(manifest, migrate.checksums_of(manifest, record))):
-            owners.append(_Owner(run, manifest, record))
-    return records, owners
+def _past_of(run: Checkpoint, reader: Reader, own: OwnData | None, strict: bool) -> _Past:
+    if run.stopped:
+        reader.notes.add(f"{run.source} is unfinished: it {run.stopped}. Finish it with --resume.")
+    same_place = bool(run.settings) and data_set_of(run.settings["dataset"]) == data_set_of(reader.dataset)
+    read_again = partial(as_trained, run) if same_place or own else None
+    record, manifest = migrate.record_and_manifest(run, reader, read_again, same_place, strict)
+    owns = same_place or (own and manifest and own.holds(manifest, migrate.checksums_of(manifest, record)))
+    return _Past(run, manifest, record, bool(owns))
 
 
-def _converted_images(owner: _Owner, now: Manifest | None) -> list[Stage]:
+def _converted_images(past: _Past, now: Manifest | None) -> list[Stage]:
     """One more stage for a run's record, if files that it was trained on have other pixels today."""
-    then = owner.manifest
-    if not (now and then) or np.array_equal(now.checksums, then.checksums):
+    then = past.manifest
+    if not (past.owns_the_data and now and then) or np.array_equal(now.checksums, then.checksums):
         return []
-    stage, trained = owner.record[-1], then.split == "train"
+    stage, trained = past.record[-1], then.split == "train"
     if not then.selected:  # --limit or --validation may have left some out
         trained &= np.isin(then.checksums, stage["train"])
-    rows = earlier_rows(now, then)
-    return [{"supervised": stage["supervised"], "knows": "pixels", "train": now.checksums[(rows >= 0) & trained[rows]]}]
+    rows = earlier_rows(now, then)  # −1 for a new image
+    was_trained = (rows >= 0) & trained[rows]
+    return [{"supervised": stage["supervised"], "knows": "pixels", "train": now.checksums[was_trained]}]
 
 
-def _earlier_draws(owners: Sequence[_Owner], args: Args) -> tuple[list[Draw], list[Draw]]:
+def _earlier_draws(owners: Sequence[_Past], args: Args) -> tuple[list[Draw], list[Draw]]:
     """The test sets that we drew for these runs, and the images that we held out for their --validation."""
     tests, validations = [], []
-    for run, manifest, _ in owners:
+    for run, manifest, *_ in owners:
         if not manifest:
             continue
         split, validated = migrate.sides_of(run, manifest)
@@ -151,7 +146,7 @@ def _earlier_draws(owners: Sequence[_Owner], args: Args) -> tuple[list[Draw], li
 # ---- The flags that a command leaves open are the runs' --------------------------------------------------------------
 
 
-def _inherited_flags(owners: Sequence[_Owner], reader: Reader, own: OwnData | None) -> dict[str, Any]:
+def _inherited_flags(owners: Sequence[_Past], reader: Reader, own: OwnData | None) -> dict[str, Any]:
     """They must come to one reading, however each run spelled them."""
     if not owners:
         return {}

@@ -30,7 +30,7 @@ from disentangled_io.data import (
     digest_sample,
     digest_splits,
     hold_out,
-    stage_of,
+    stage_of_run,
 )
 from disentangled_io.folders import image_names
 from disentangled_io.images import Framed, Framing, checksum
@@ -258,11 +258,11 @@ def record_and_manifest(
 
     here = {name: getattr(reader, name) for name in ("dataset", "data_dir", "workers", "cache_gb")}
     here["label_table"] = settings["label_table"] and (reader.label_table or settings["label_table"])
-    then, supervised = Reader.from_args(Args(**settings | here), Notes(quiet=True)), settings["script"] == "supervised"
+    then = Reader.from_args(Args(**settings | here), Notes(quiet=True))
+    supervised = settings["script"] == "supervised"
     with suppress(UserError):
         if is_its_data(saved, data := read_again(then)):
-            parts = {"train": data.train, "val": data.test} if then.validation else data.splits
-            return run.record or [stage_of(parts, supervised)], data.manifest
+            return run.record or [stage_of_run(data, then.validation, supervised)], data.manifest
     if not same_place:
         return run.record, None
 
@@ -291,9 +291,11 @@ def checksums_of(manifest: Manifest, record: Sequence[Stage]) -> np.ndarray:
 
 def sides_of(run: Any, manifest: Manifest) -> tuple[np.ndarray, np.ndarray]:
     """Each row's split before --validation, and whether that flag held it out. Older formats call both "test"."""
-    split, none = manifest.split, np.zeros(len(manifest.split), bool)
+    split = manifest.split
     if not run.settings["validation"]:
-        return np.where(split == "test", "held", split) if manifest.selected else split, none
+        if manifest.selected:
+            split = np.where(split == "test", "held", split)
+        return split, np.zeros(len(split), bool)
     if manifest.selected:
         return np.where(split == "test", "train", split), split == "test"
     return split, np.isin(manifest.checksums, run.record[-1].get("val", []))

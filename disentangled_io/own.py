@@ -166,7 +166,7 @@ def _number_groups(manifest: Manifest, first: Split, episodes: bool) -> np.ndarr
     if first.files:
         labels = manifest.factors[manifest.label][first.places] if manifest.label else None
         groups[first.places] = count + first.files.copies(first.rows, labels)
-    if not episodes:
+    if not episodes:  # each group becomes three: its images in train, in val and in test
         groups = 3 * groups + (manifest.split == "val") + 2 * (manifest.split == "test")
     groups = _numbered(groups)
 

@@ -39,7 +39,10 @@ def given_subsets(data: Data) -> Tensor:
 
 
 def given_sides(data: Data) -> Tensor:
-    """N×P: a partition for each value, whose images are subset 1. Two values give one, and no --partition-by none."""
+    """N×P: a partition for each value, whose images are subset 1. Without --partition-by it is N×0.
+
+    Of two values, only the second gets a partition: the first one's would be its mirror image.
+    """
     subsets = given_subsets(data)
     if not data.by:
         return subsets.bool()
@@ -65,37 +68,33 @@ def gives_the_class(data: Data) -> bool:
     return is_the_label or data.by in ("class", data.label)
 
 
-def start_with_sides(run: _Run, sides: Tensor) -> dict[str, Any]:
-    """A new run's state. It draws and describes the `given_sides`, with random members for want of firm ones."""
-    reports = []
-    for number, side in enumerate(sides.T, 1):
-        value = _given_values(run.data)[-sides.shape[1] :][number - 1]
+def start_with_sides(run: _Run, sides: Tensor) -> None:
+    """Set a new run's state. It draws and describes the `given_sides`, with random members for want of firm ones."""
+    run.state = {"sides": sides, "firmness": torch.full(sides.shape, math.nan), "partitions": []}
+    if not run.data.by:
+        return
+    values = _given_values(run.data)[-sides.shape[1] :]  # of two, only the second
+    shuffled = torch.randperm(len(sides), generator=torch.Generator().manual_seed(0))
+    for number, value in enumerate(values, 1):
         path, title = run.out / f"partition_{number:02d}.png", f"Partition {number} ({run.args.partition_by} = {value})"
-        shuffled = torch.randperm(len(side), generator=torch.Generator().manual_seed(0))
-        report = on_main(partial(report_sides, path, run.data, side, shuffled, title))
-        reports.append({"epoch": 0, "value": value, **report})
-    return _written(run, {"sides": sides, "firmness": torch.full(sides.shape, math.nan), "partitions": reports})
-
-
-def start_with_subsets(run: _Run, subsets: Tensor) -> dict[str, Any]:
-    """`start_with_sides` for the `given_subsets`."""
-    reports = []
-    for subset in subsets.T:
-        values = _given_values(run.data)
-        reports.append(
-            {"epoch": 0, "subsets": len(values), "values": values, "shared": _shared_factors(run.data, subset)}
-        )
-        title = f"Partition 1 ({run.args.partition_by}), with {len(values):,} subsets"
-        if rank() == 0:
-            _draw_subsets(run.out / "partition_01.png", run.data.train, subset, title)
-        say(title)
-    return _written(run, {"subsets": subsets, "cosines": torch.full(subsets.shape, math.nan), "partitions": reports})
-
-
-def _written(run: _Run, state: dict[str, Any]) -> dict[str, Any]:
-    run.state = state
+        report = on_main(partial(report_sides, path, run.data, sides[:, number - 1], shuffled, title))
+        run.state["partitions"].append({"epoch": 0, "value": value, **report})
     _write_kept(run)
-    return state
+
+
+def start_with_subsets(run: _Run, subsets: Tensor) -> None:
+    """`start_with_sides` for the `given_subsets`, which are one partition."""
+    run.state = {"subsets": subsets, "cosines": torch.full(subsets.shape, math.nan), "partitions": []}
+    if not run.data.by:
+        return
+    subset, values = subsets[:, 0], _given_values(run.data)
+    shared = _shared_factors(run.data, subset)
+    run.state["partitions"].append({"epoch": 0, "subsets": len(values), "values": values, "shared": shared})
+    title = f"Partition 1 ({run.args.partition_by}), with {len(values):,} subsets"
+    if rank() == 0:
+        _draw_subsets(run.out / "partition_01.png", run.data.train, subset, title)
+    say(title)
+    _write_kept(run)
 
 
 # ---- In a trainer's run ----------------------------------------------------------------------------------------------
