@@ -11,9 +11,10 @@ The checks, and when they pass:
   SimCLR, MoCo and SimSiam at each    likewise, as do SimCLR and a VAE with --compile; in fp16, the scaler must also
   precision                           take a step
   resuming                            SimCLR, and MoCo from a CPU in fp16, go on from a checkpoint, and again on the CPU
-  torchrun, if there are two GPUs     SimCLR and SimSiam end without an error
+  torchrun, if there are two GPUs     SimCLR and SimSiam end without an error, and with --replay it stays on
   the speed of the STL-10 preset      it runs; if memory is short, lower --batch-size
-  the replay of every trainer         --replay takes steps unchecked, and ends with --no-replay's weights, bit for bit
+  the replay of every trainer, also   --replay stays on, takes steps unchecked, and ends with --no-replay's weights,
+  in fp16 and after resuming          bit for bit
 
 Times are those of a script's own loop on random pixels, over 32 steps that come after the replay's first checks. The
 two-way IP-IRM scripts have 8 partitions by then. The few images stay on the GPU, which the real STL-10 does only if
@@ -41,6 +42,7 @@ import math
 import multiprocessing
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -173,19 +175,31 @@ def resume(name: str, first_device: str, precision: str, args: Args) -> str:
     return "losses " + ", ".join(f"{row['loss']:.4g}" for row in rows)
 
 
-def on_two_ranks(name: str, args: Args) -> str:
-    script, *flags = training(name, args).split()
+ON_TWO_GPUS = (
+    "simclr --no-replay",
+    "simclr --replay",
+    "simsiam --no-replay",
+    "simsiam --replay --no-sync-batchnorm",  # a synchronised BatchNorm waits for the GPU
+)
+
+
+def on_two_ranks(command: str, args: Args) -> str:
+    """Eight epochs of six equal steps, which are enough to record one and to get past its first checks."""
+    name, _, own = command.partition(" ")
+    script, *flags = f"{training(name, args)} --limit 24 --batch-size 4 --epochs 8 --partition random {own}".split()
     out = tempfile.mkdtemp(dir=".")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
     launch += [str(ROOT / f"{script}.py"), *flags, "--device", torch.device(args.device).type, "--out", out]
     with subprocess.Popen(launch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as torchrun:
         try:
-            print(torchrun.communicate(timeout=args.timeout / 2)[0])
+            print(output := torchrun.communicate(timeout=args.timeout / 2)[0])
         finally:
             torchrun.terminate()  # before the worker's own time is up, so that torchrun can end its ranks
     if torchrun.returncode:
         raise AssertionError(f"torchrun ended with status {torchrun.returncode}")
-    return f"loss {read_log(out)[0]['loss']:.4g}"
+    if turned_off := re.search("steps are not replayed.*", output):
+        raise AssertionError(turned_off[0])
+    return f"loss {read_log(out)[-1]['loss']:.4g}"
 
 
 # ---- One step, against the CPU ---------------------------------------------------------------------------------------
@@ -249,10 +263,11 @@ def on_random_images(command: str, batch: int, side: int, args: Args) -> str:
 
 
 def timed_run(command: str, deterministic: bool = False) -> Timed:
+    """With --resume, the run first stops after one epoch. It fails if it should replay, and does not."""
     script, *flags = command.split()
     print(f"$ python {script}.py {' '.join(flags)}")
-    module, track = importlib.import_module(script), common.Run.track
-    settings = module.parse_args([*flags, "--out", tempfile.mkdtemp(dir=".")])
+    module, track, out = importlib.import_module(script), common.Run.track, tempfile.mkdtemp(dir=".")
+    settings = module.parse_args([*flags, "--out", out])
     torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not deterministic, deterministic
     found: dict[str, Any] = {}
 
@@ -268,8 +283,12 @@ def timed_run(command: str, deterministic: bool = False) -> Timed:
                 start = clock()
             if step == steps:
                 found.update(milliseconds=(clock() - start) / (steps - UNTIMED), unchecked=run.replay.unchecked)
+        if common._replays(settings) and not run.replay.on:
+            raise AssertionError(f"the replay was turned off in epoch {epoch + 1}")
 
     with mock.patch.object(common.Run, "track", timed_track):
+        if settings.resume:
+            run(f"{command} --epochs 1", settings.device, out)
         model = module.train(settings, common.load_data(settings)).model
     weights = torch.cat([value.flatten().cpu().double() for value in model.state_dict().values()])
     return Timed(settings, weights, **found)
@@ -333,11 +352,15 @@ REPLAYS = {  # name: (command, batch size, the images' side)
     "STL-10, a rank of four": (f"simclr_ipirm --preset stl10 --bn-groups 1 {EIGHT}", 64, 96),
     "ResNet-18": (f"simclr_ipirm --preset cifar100 --arch resnet18 {EIGHT}", 256, 32),
     "quicknet": (f"simclr_ipirm {EIGHT}", 256, 32),
+    "quicknet in fp16": (f"simclr_ipirm --precision fp16 {EIGHT}", 256, 32),
+    "quicknet, resumed": (f"simclr_ipirm --resume {EIGHT}", 256, 32),
+    "i-Mix": (f"simclr_ipirm --mixup 1 {EIGHT} --epochs 2", 256, 32),
     "MoCo": (f"moco_ipirm --preset cifar100 {EIGHT}", 256, 32),
     "SimSiam": (f"simsiam_ipirm --preset cifar100 {EIGHT}", 256, 32),
     "k-way": ("kway_ipirm --epochs 2", 256, 32),
     "the labelled baseline": ("supervised --epochs 2", 256, 32),
     "β-TCVAE": ("vaes --model tc --epochs 2", 128, 64),
+    "FactorVAE": ("vaes --model factor --epochs 2", 128, 64),
     "DisCont": ("discont --epochs 2", 64, 64),
     "MIX": ("mix --epochs 2", 64, 64),
 }
@@ -354,7 +377,7 @@ def replay(name: str, args: Args) -> str:
         gap, own_gap = ((plain.weights - other.weights).abs().max() for other in (replayed, again))
         raise AssertionError(f"the weights differ by {gap:.2g}, and two plain runs' by {own_gap:.2g}")
 
-    is_simclr = command.startswith("simclr_ipirm")
+    is_simclr = command.startswith("simclr_ipirm") and not re.search("--mixup|--precision|--resume", command)
     if is_simclr and not args.small:
         variants["replayed with --compile"] = "--replay --compile"
     runs = {how: timed_run(f"{command} {flags}") for how, flags in variants.items()}
@@ -397,10 +420,11 @@ def list_checks(args: Args) -> dict[str, Check]:
         flags = "--compile --limit 16" + " --partition none" * (name == "simclr")  # one shape of batch
         checks[f"{name} with --compile"] = partial(train, name, flags, args)
     for name in REPLAYS if args.device.startswith("cuda") else ():
-        checks[f"replay of {name}"] = partial(replay, name, args)
+        if name != "i-Mix" or torch.__version__ >= "2.8":  # before that, `checkpoint` cannot be recorded
+            checks[f"replay of {name}"] = partial(replay, name, args)
     if args.device.startswith("cuda") and torch.cuda.device_count() > 1:
-        for name in ("simclr", "simsiam"):  # SimSiam synchronises its BatchNorm
-            checks[f"{name} on two GPUs"] = partial(on_two_ranks, name, args)
+        for command in ON_TWO_GPUS:
+            checks[f"two GPUs: {command}"] = partial(on_two_ranks, command, args)
     return checks
 
 

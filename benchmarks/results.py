@@ -1,18 +1,20 @@
 """The studies of docs/results.md. Stop it at any time: finished runs are kept, and others resume.
 
-  python -m benchmarks.results                      all studies
-  python -m benchmarks.results dsprites cars        some of them
+  python -m benchmarks.results                             all studies
+  python -m benchmarks.results dsprites cars               some of them
+  python -m benchmarks.results dsprites --steps 300000     disentanglement_lib's length, for a GPU
 
 Several copies may run at once and share the work. Each study prints its tables as Markdown.
 """
 
 import argparse
+import shlex
 from collections.abc import Callable
 
 import numpy as np
-from scipy.stats import spearmanr
 
 import common
+import vaes
 from benchmarks.lab import PROBES, Lab, baselines, make_parser, parse, run_studies, seeded, show
 
 # ---- IP-IRM on digits ------------------------------------------------------------------------------------------------
@@ -39,33 +41,39 @@ def searches(lab: Lab) -> None:
     show(f"Validation: {DIGITS}; 3 seeds", results, {"colour agreement": "colour", "larger subset": "larger"})
 
 
-# ---- The VAEs, and UDR -----------------------------------------------------------------------------------------------
+# ---- The VAEs, beside published figures ------------------------------------------------------------------------------
 
-METRICS = {"MIG": "mig", "DCI": "dci_disentanglement", "informativeness": "dci_informativeness", "UDR": "udr"}
+METRICS = {"MIG": "mig", "DCI": "dci_disentanglement", "FactorVAE score": "factor_vae", "UDR": "udr"}
+NATS = {"reconstruction": "test_reconstruction", "KL": "test_kl", "ELBO": "test_elbo"}
+
+
+def compare_vaes(lab: Lab, name: str, arms: dict[str, str], steps: int) -> None:
+    """Three seeds of each arm, at batch 64, for the whole epochs that come nearest to `steps`, or to --steps."""
+    base = f"{lab.dataset(name)} --preset {name} --batch-size 64"
+    data = vaes.load_data(vaes.parse_args([*shlex.split(base), "--data-dir", lab.args.data_dir]))
+    epochs = max(1, round((lab.args.steps or steps) * 64 / len(data.train)))
+    commands = seeded(arms, f"{base} --epochs {epochs}", range(3))
+    show(f"Test, in nats per image: {base} --epochs {epochs}", lab.run(commands), NATS)
+
+    evaluations = {}
+    for arm, own in commands.items():
+        evaluations[arm] = [f"eval_disentangle {' '.join(map(lab.checkpoint, own))}"]
+    evaluations[arm][0] += " --baselines untrained"
+    results = {arm: found["runs"] for arm, (found,) in lab.run(evaluations).items()}
+    results[arm], results["the encoder, untrained"] = results[arm][:3], results[arm][3:]
+    show(f"Test: {base} --epochs {epochs}", results, METRICS)
+    for arm in arms:
+        show(arm, {f"seed {run['seed']}": [run] for run in results[arm]}, METRICS)
+
+
+def cars_vaes(lab: Lab) -> None:
+    """The script's own β, γ and learning rates. Nothing was tuned."""
+    compare_vaes(lab, "cars3d", {"β-TCVAE": "vaes --model tc", "FactorVAE": "vaes --model factor"}, 15_000)
 
 
 def dsprites(lab: Lab) -> None:
-    """Do the VAEs disentangle, and does UDR, which sees no factors, rank their seeds as the metrics do?"""
-    base = f"{lab.dataset('dsprites')} --preset dsprites"
-    vae = "vaes --epochs 15 --batch-size 64 --lr 1e-3"
-    arms = seeded({"β-VAE": f"{vae} --model beta", "β-TCVAE": f"{vae} --model tc"}, base, range(5))
-    arms |= seeded({"IP-IRM": "simclr_ipirm --epochs 8 --batch-size 256 --partition-every 2"}, base, range(3))
-    lab.run(arms)
-
-    evaluations = {}
-    for name, commands in arms.items():
-        checkpoints = " ".join(lab.checkpoint(command).removeprefix("--checkpoint ") for command in commands)
-        evaluations[name] = [f"eval_disentangle --checkpoint {checkpoints} --train-size 4000 --test-size 2000"]
-    evaluations["IP-IRM"][0] += " --baselines untrained"
-    results = {name: found["runs"] for name, (found,) in lab.run(evaluations).items()}
-    results["IP-IRM"], results["its encoder, untrained"] = results["IP-IRM"][:3], results["IP-IRM"][3:]
-
-    show(f"Test: {base}", results, METRICS)
-    for name in ("β-VAE", "β-TCVAE"):
-        show(name, {f"seed {run['seed']}": [run] for run in results[name]}, METRICS)
-        for metric in ("MIG", "DCI"):
-            pairs = [(run["udr"], run[METRICS[metric]]) for run in results[name]]
-            print(f"Spearman's correlation of UDR with {metric}: {spearmanr(pairs).statistic:.2f}")
+    """The recipe was chosen on validation images."""
+    compare_vaes(lab, "dsprites", {"β-TCVAE": "vaes --model tc --beta 4 --lr 1e-3"}, 80_000)
 
 
 # ---- DisCont and MIX -------------------------------------------------------------------------------------------------
@@ -88,6 +96,13 @@ def discont(lab: Lab) -> None:
     show_swaps(lab, base, seeded({"DisCont": "discont", "DisCont + swap": "discont --lambda-swap 1"}, base, [0]))
 
 
+def figure_2(lab: Lab) -> None:
+    """The informativeness of DisCont and MIX, both at the paper's width and length. It needs a GPU."""
+    for name in ("sprites", "cars3d"):
+        base = f"{lab.dataset(name)} --preset {name} --precision bf16"
+        show_swaps(lab, base, seeded({"DisCont": "discont", "MIX": "mix"}, base, [0]))
+
+
 def short_swaps(lab: Lab) -> None:
     base = f"{lab.dataset('sprites')} --preset sprites --width 16"
     short = "discont --lr 2e-3 --epochs 20"
@@ -103,7 +118,7 @@ def cars(lab: Lab) -> None:
 
 
 STUDIES: dict[str, Callable[[Lab], None]] = {
-    study.__name__: study for study in (defaults, searches, dsprites, discont, short_swaps, cars)
+    study.__name__: study for study in (defaults, searches, cars_vaes, dsprites, discont, short_swaps, cars, figure_2)
 }
 
 
@@ -111,6 +126,7 @@ def parse_args(argv: common.Argv = None) -> argparse.Namespace:
     parser = make_parser(__doc__, STUDIES, out="runs/results")
     for name in ("dsprites", "sprites", "cars3d"):
         parser.add_argument(f"--{name}", default=name, help="a folder or .npz to use in its place")
+    parser.add_argument("--steps", type=common.COUNT, help="of each VAE in cars_vaes and dsprites (default: their own)")
     return parse(parser, STUDIES, argv)
 
 

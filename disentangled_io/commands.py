@@ -70,12 +70,13 @@ def command(main: Callable[[Argv], None]) -> Callable[..., None]:
 
 def _explain(error: BaseException) -> str | None:
     """What to tell the user, or None if the error is a bug, which needs its traceback."""
-    kept = " ".join(getattr(error, "__notes__", ["Run it again."]))  # a trainer's `Run` adds how to go on
+    notes = getattr(error, "__notes__", [])  # a trainer's `Run` adds how to go on
+    kept = " ".join(notes) or "Run it again."
     code = getattr(error, "errno", None)
     if isinstance(error, KeyboardInterrupt):
         return f"interrupted. {kept}"
     if isinstance(error, torch.OutOfMemoryError):
-        return "the device is out of memory. Lower --batch-size or --image-size, or use more GPUs."
+        return " ".join(["the device is out of memory. Lower --batch-size or --image-size, or use more GPUs.", *notes])
     if isinstance(error, MemoryError) or re.search("DefaultCPUAllocator|bad_alloc", str(error)):
         return "the computer is out of memory. Lower --batch-size, --image-size, --limit or --workers."
     if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -1,6 +1,8 @@
 """A CUDA graph's rules on a CPU. A step's tensor operations are noted once, and repeated with none of its Python.
 
 torch's default generator plays the GPU's. The CPU has one of its own here, which serves the draws that name no device.
+As in torch 2.14, a recording's first random draw waits for the GPU. With `older_torch`, as in 2.11, a spoilt recording
+ends all drawing on the GPU.
 """
 
 import sys
@@ -34,6 +36,10 @@ def storages(*values):
 class Graph(TorchDispatchMode):
     """As on a GPU, recording changes no tensor and draws no number: what it had to compute is undone at its end."""
 
+    def __init__(self, waits):
+        super().__init__()
+        self.waits, self.has_drawn, self.spoilt = waits, False, False
+
     def __enter__(self):
         self.tape, self.known, self.before, self.generator = [], set(), [], torch.default_generator.get_state()
         return super().__enter__()
@@ -43,10 +49,17 @@ class Graph(TorchDispatchMode):
         for storage, content in self.before:
             storage.copy_(content)
         torch.default_generator.set_state(self.generator)
+        if self.spoilt:
+            self.waits.has_spoilt_a_recording = True
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture\nMore advice")
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if needs_the_host(operation, args):
-            raise RuntimeError(f"{operation} cannot be recorded")
+            self.spoilt = True
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing\nMore advice")
+        if torch.Tag.nondeterministic_seeded in operation.tags and not self.has_drawn:
+            self.has_drawn = True
+            self.waits.react()  # the graph's random state is set up on the default stream
         for storage in storages(args, kwargs):
             if storage.data_ptr() not in self.known:
                 self.known.add(storage.data_ptr())
@@ -69,26 +82,34 @@ class Graph(TorchDispatchMode):
 class Waits(TorchDispatchMode):
     """torch.cuda.set_sync_debug_mode."""
 
+    reaction, has_spoilt_a_recording = "default", False
+
     def set(self, reaction):
         self.reaction = reaction
         self.__exit__(None, None, None) if reaction == "default" else self.__enter__()
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if needs_the_host(operation, args):
-            if self.reaction == "error":
-                raise RuntimeError(WAITED)
-            caller = sys._getframe(1)
+    def react(self):
+        if self.reaction == "error":
+            raise RuntimeError(WAITED)
+        if self.reaction == "warn":
+            caller = sys._getframe(2)
             while caller.f_code.co_filename.startswith(torch.__path__[0]):
                 caller = caller.f_back
             warnings.warn_explicit(WAITED, UserWarning, caller.f_code.co_filename, caller.f_lineno)
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if needs_the_host(operation, args):
+            self.react()
         return operation(*args, **kwargs or {})
 
 
-def two_generators():
+def two_generators(is_broken):
     gpu, cpu = torch.default_generator, torch.Generator()
 
     def drawing(function):
         def draw(*args, **options):
+            if "device" in options and is_broken():
+                raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
             return function(*args, **options if "device" in options else {"generator": cpu} | options)
 
         return draw
@@ -101,22 +122,22 @@ def two_generators():
 
 
 @contextmanager
-def pretend_graphs():
+def pretend_graphs(older_torch=False, free=99, reserved=1, allocated=1):
     """Inside, --replay works on a CPU. It gives a list, to which each run's `Replay` is added."""
-    replays, replay, decide = [], common.Replay, common._replays
+    replays, replay, decide, waits = [], common.Replay, common._replays, Waits()
     idle = {name: mock.Mock() for name in ("current_stream", "current_device", "reset_peak_memory_stats")}
-    memory = dict(max_memory_allocated=lambda: 1, mem_get_info=lambda: (99, 100))
-    capture = dict(CUDAGraph=Graph, graph=lambda graph, **_: graph, stream=lambda _: nullcontext())
+    memory = dict(
+        max_memory_allocated=lambda: allocated, memory_reserved=lambda: reserved, mem_get_info=lambda: (free, 100)
+    )
+    capture = dict(CUDAGraph=lambda: Graph(waits), graph=lambda graph, **_: graph, stream=lambda _: nullcontext())
     ours = dict(
         Replay=lambda *given: replays.append(replay(*given)) or replays[-1],
         _replays=lambda args: decide(common.with_flags(args, device="cuda")),
         _recording_stream=mock.Mock(),
     )
     with ExitStack() as stack:
-        for patch in two_generators():
+        for patch in two_generators(lambda: older_torch and waits.has_spoilt_a_recording):
             stack.enter_context(patch)
-        stack.enter_context(
-            mock.patch.multiple(torch.cuda, **idle, **memory, **capture, set_sync_debug_mode=Waits().set)
-        )
+        stack.enter_context(mock.patch.multiple(torch.cuda, **idle, **memory, **capture, set_sync_debug_mode=waits.set))
         stack.enter_context(mock.patch.multiple(common, **ours))
         yield replays

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, build, log, pasted, refused, run
+from helpers import ROOT, build, log, pasted, patterned, refused, run
 from torch import nn
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.testing import assert_close
@@ -174,3 +174,24 @@ def test_a_large_batch_gives_the_values_and_gradients_of_the_plain_formula(log_v
     assert ours.item() == pytest.approx(tc.item(), abs=1e-5)
     for found, expected in zip(*(torch.autograd.grad(value, [z, mean, spread]) for value in (ours, tc)), strict=True):
         assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("flags", [dict(model="beta", beta=9.0), dict(model="factor", arch="mlp")])
+def test_the_held_out_elbo_is_the_literal_one_and_changes_no_weight(flags, no_pictures, monkeypatch):
+    """300 test images, so that the last batch of them is short."""
+    images = patterned(range(340))
+    flags |= dict(dataset={"x_train": images[:40], "x_test": images[40:]}, epochs=1, batch_size=8, seed=5)
+    trained = vaes.fit(**flags, out="run")
+    x = torch.from_numpy(images[40:]).permute(0, 3, 1, 2) / 255
+    with torch.no_grad():
+        mean, log_variance = trained.model.encoder.outputs(x).chunk(2, 1)
+        posterior = torch.distributions.Normal(mean, (log_variance / 2).exp())
+        z = mean + posterior.scale * torch.randn(300, 10, generator=torch.Generator().manual_seed(5))
+        p = trained.model.decode(z).double()
+    reconstruction = -(x * p.log() + (1 - x) * (1 - p).log()).sum().item() / 300
+    kl = torch.distributions.kl_divergence(posterior, torch.distributions.Normal(0, 1)).sum().item() / 300
+    found = [trained.results[f"test_{name}"] for name in ("reconstruction", "kl", "elbo")]
+    assert found == pytest.approx([reconstruction, kl, -reconstruction - kl], rel=1e-5)
+
+    monkeypatch.setattr(vaes, "held_out_elbo", lambda *_: {})
+    assert_close(vaes.fit(**flags, out="without").model.state_dict(), trained.model.state_dict(), rtol=0, atol=0)

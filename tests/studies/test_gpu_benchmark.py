@@ -99,3 +99,25 @@ def test_the_replay_check_fails_on_other_weights_and_if_nothing_is_replayed(in_t
     monkeypatch.setattr(Graph, "replay", lambda _: None)
     with pretend_graphs(), pytest.raises(AssertionError, match="the weights differ by .* two plain runs' by 0"):
         gpu.replay("tiny", args)
+
+
+def test_the_replay_check_fails_if_the_replay_is_turned_off_late(in_this_process, monkeypatch):
+    """Its first epoch has unchecked replays, and the weights stay equal."""
+    args, check = gpu.parse_args(SMALL), common.Replay._check
+    monkeypatch.setitem(gpu.REPLAYS, "tiny", ("vaes", 4, 8))
+
+    def failing_later(replay, *step):
+        logged = check(replay, *step)
+        replay._turn_off_if(replay.unchecked > 0, "a late fault")
+        return logged
+
+    monkeypatch.setattr(common.Replay, "_check", failing_later)
+    with pretend_graphs(), pytest.raises(AssertionError, match="turned off in epoch 2"):
+        gpu.replay("tiny", args)
+
+
+def test_a_resumed_run_is_timed_after_its_first_epoch(in_this_process, capsys):
+    command = gpu.on_random_images("vaes --resume", 4, 8, gpu.parse_args(SMALL))
+    with pretend_graphs() as replays:
+        assert gpu.timed_run(command).unchecked == 2
+    assert len(replays) == 2 and "Resuming after epoch 1" in capsys.readouterr().out

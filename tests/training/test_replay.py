@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import TRAINERS, assert_same_training, patterned, run, save_images
+from helpers import TRAINERS, assert_same_training, checkpoint, patterned, refused, run, save_images
 from pretend_graph import pretend_graphs
 
 import common
@@ -140,7 +140,7 @@ EDITS = {  # and what the message says
     "a switch at epoch 3": (weighted(lambda: lambda run, _: 1 + (len(run.log) >= 2)), "logged values differ"),
     "a small weight is frozen": (with_backward(freezing_the_bias_later), "gradients differ"),
     "item": (reading_back(lambda _: True), r"waits for the GPU, at test_replay.py:\d+"),
-    "item on the recorded step": (reading_back(lambda step: step % 6 == 0), "could not be recorded.*synchronizing"),
+    "item on the recorded step": (reading_back(lambda step: step % 6 == 0), "could not be recorded.*not permitted"),
     "a buffer is replaced": (with_backward(keeping_a_mean), "replaces a buffer"),
     "an argument is changed": (changing_an_argument, "changes an argument"),
     "gradients add up": (with_backward(accumulating), "adds to earlier gradients"),
@@ -148,15 +148,15 @@ EDITS = {  # and what the message says
 }
 
 
-def train(out, flags="", images=100):
+def train(out, flags="", images=100, call=run, **gpu):
     labels = np.arange(images) % 3
     np.savez("data.npz", x_train=patterned(labels, 8), y_train=labels, x_test=patterned([0], 8, 1), y_test=[0])
     random.seed(0)
     np.random.seed(0)
-    with pretend_graphs() as replays:
+    with pretend_graphs(**gpu) as replays:
         command = "supervised --arch pixels --image-size 4 --jitter 0 --grey 0 --batch-size 2 --epochs 3"
-        run(command, "--dataset data.npz --out", out, flags)
-    return replays[0]
+        message = call(command, "--dataset data.npz --out", out, flags)
+    return replays[0] if call is run else message
 
 
 @pytest.mark.parametrize("name", EDITS)
@@ -169,6 +169,51 @@ def test_an_edit_turns_the_replay_off_and_gives_the_plain_weights(name, monkeypa
     assert re.search(why, message) and f" {replay.unchecked} step(s) went unchecked" in message
     assert not replay.on and replay.graph is None
     assert_same_training("plain", "replayed")
+
+
+def test_a_debug_mode_around_the_recording_would_stop_it():
+    with pretend_graphs(), pytest.raises(RuntimeError, match="synchronizing"), torch.cuda.CUDAGraph():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            torch.rand(2, device="cpu")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_spoilt_recording_on_older_torch_ends_in_advice_that_works(monkeypatch):
+    """Epochs of five steps, so that two are saved before the thirteenth step is recorded."""
+
+    def gradients(run, *rest):
+        run.backward(loss := loss_of(run, *rest))
+        if run.replay.steps == 13:
+            loss.item()
+        return {"loss": loss}
+
+    monkeypatch.setattr(supervised, "gradients", gradients)
+    message = train("replayed", images=10, call=refused, older_torch=True)
+    assert re.search("not permitted.*Offset increment.*--no-replay --resume", message)
+    assert checkpoint("replayed")["epoch"] == 2
+    train("replayed", "--no-replay --resume", images=10, older_torch=True)
+    train("plain", "--no-replay", images=10)
+    assert_same_training("plain", "replayed")
+
+
+@pytest.mark.parametrize("free, reserved, on", [(88, 12, True), (10, 12, False), (10, 25, True)])
+def test_the_memory_of_other_processes_is_not_counted_on(free, reserved, on, capsys):
+    assert train("run", "--epochs 1", free=free, reserved=reserved, allocated=10).on == on
+    assert ("memory a second time" in capsys.readouterr().out) != on
+
+
+@pytest.mark.parametrize("flag", ["", "--no-replay"])
+def test_running_out_of_memory_names_the_replay_if_there_is_one(flag, monkeypatch):
+    monkeypatch.setattr(common.Run, "step", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
+    message = train("run", flag, call=refused)
+    assert "out of memory" in message and ("--no-replay" in message) == (not flag)
+
+
+def test_full_and_short_batches_in_turn_are_nobodys_fault(capsys):
+    replay = train("run", "--batch-size 16 --epochs 15", images=25)
+    assert replay.steps == 30 and replay.on and "not replayed" not in capsys.readouterr().out
 
 
 def test_a_loop_may_keep_what_a_step_returned(monkeypatch):
