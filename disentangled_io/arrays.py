@@ -22,6 +22,7 @@ CLASS_HEADINGS = ("class", "label", "labels")
 IN_MEMORY = 64 << 20  # values; an array with more goes to the cache
 DSPRITES_FACTORS = ("colour", "shape", "scale", "orientation", "x", "y")
 _IMAGES = {part: (f"x_{part}", f"{part}_images") for part in ("train", "val", "test")}  # Keras's keys, and MedMNIST's
+IMAGE_KEYS = (*_IMAGES["train"], *_IMAGES["val"], *_IMAGES["test"], "images", "imgs")
 
 
 def _find(file: Any, path: Path, *names: str) -> str | None:
@@ -48,8 +49,7 @@ def read_arrays(path: Path, stores: dict[str, np.ndarray], reader: Reader) -> Co
     source = [f"{part} {row}" for part, count in counts.items() for row in range(count)]
     columns = Columns(str(path), source, np.repeat(np.array(list(counts), "U5"), list(counts.values())))
     with open_npz(path) as file:
-        used = [*_IMAGES["train"], *_IMAGES["val"], *_IMAGES["test"], "images", "imgs"]
-        used += _add_labels(columns, file, path, counts)
+        used = [*IMAGE_KEYS, *_add_labels(columns, file, path, counts)]
         used += _add_factors(columns, file, path, counts)
         columns.factors = list(columns.cells)
 
@@ -75,7 +75,7 @@ def _add_labels(columns: Columns, file: Any, path: Path, counts: dict[str, int])
         raise UserError(f"{path} has labels, but no `y_{missing[0]}` for its {missing[0]} images. Add it.")
     labels = [_labels(npz_rows(file, key, path, counts[part]), key, path) for part, key in keys.items()]
     columns.cells["class"] = _joined(labels, path)
-    columns.class_names = _strings(file, path, "class_names")
+    columns.names = {"class": _strings(file, path, "class_names")}
     return [*map(str.lower, keys.values()), "class_names"]
 
 

@@ -7,7 +7,6 @@ import ctypes
 import difflib
 import errno
 import functools
-import hashlib
 import io
 import math
 import numbers
@@ -24,7 +23,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from disentangled_io.base import Args, Argv, UserError, cached, fingerprint
+from disentangled_io.base import Args, Argv, UserError
 
 _LARGEST_FLAG = 10**18  # it fits an int64, and its square fits a float32
 
@@ -182,7 +181,7 @@ def as_words(keywords: Mapping[str, Any], parser: argparse.ArgumentParser) -> li
         if flag not in actions or name == "help":
             guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(flag, actions, 1))
             raise UserError(f"{parser.prog} has no flag {flag}, so it takes no keyword {keyword}.{guess}")
-        if actions[flag].nargs == 0 and value in (True, False):
+        if actions[flag].nargs in (0, "*") and isinstance(value, int | np.bool_):  # a flag that may be given bare
             opposite = [f"--no-{name}"] if f"--no-{name}" in actions else []
             words += [flag] if value else opposite
         elif isinstance(value, list | tuple) and actions[flag].nargs:
@@ -193,29 +192,11 @@ def as_words(keywords: Mapping[str, Any], parser: argparse.ArgumentParser) -> li
 
 
 def _as_word(keyword: str, value: Any) -> str:
-    """Arrays in memory become a .npz in the cache, so that they are read, resumed and evaluated as a file is."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, str | numbers.Number):
-        return str(value)
-    if keyword not in ("dataset", "codes") or not isinstance(value, np.ndarray | torch.Tensor | Mapping):
-        wanted = "a path, an array, a tensor or a dict of arrays" if keyword == "dataset" else "text or a number"
-        raise UserError(f"{keyword} takes {wanted}, and not a {type(value).__name__}.")
-    given = value if isinstance(value, Mapping) else {"images": value}
-    arrays: dict[str, Any] = {str(key): _as_array(key, each) for key, each in given.items()}
-    content = [(key, each.shape, each.dtype, hashlib.sha256(each).digest()) for key, each in arrays.items()]
-    return str(cached(fingerprint([], content), lambda entry: np.savez(entry / "arrays.npz", **arrays)) / "arrays.npz")
-
-
-def _as_array(key: Any, value: Any) -> np.ndarray:
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    with suppress(ValueError, TypeError, RuntimeError):
-        array = np.asarray(value)
-        array = np.array(array.tolist()) if array.dtype == object else array  # pandas keeps strings so
-        if array.dtype.kind in "buifSU":
-            return np.ascontiguousarray(array)
-    raise UserError(f"the value of {key!r} is no array of numbers or of strings, with rows of one shape.")
+    if not isinstance(value, str | numbers.Number):
+        raise UserError(f"{keyword} takes a path, text or a number, and not a {type(value).__name__}.")
+    return str(value)
 
 
 def launched_ranks() -> int:

@@ -305,7 +305,7 @@ def _read_transformer(folder: Path, source: str) -> tuple[EncoderSpec, dict[str,
     return spec, {f"model.{key}": value for key, value in model.state_dict().items() if not key.startswith("pooler.")}
 
 
-# ---- The user's own network and transform, as FILE.py:NAME. Only a flag or an argument gets a file imported ----------
+# ---- The user's own network, transform and data, as FILE.py:NAME. Only a flag or an argument gets a file imported ----
 
 
 @contextmanager
@@ -336,6 +336,18 @@ def _import(flag: str, source: str) -> Callable[..., Any]:
     if not callable(getattr(module, name, None)):
         raise UserError(f"{flag} {source}: {file} defines nothing callable that is named {name}.")
     return getattr(module, name)
+
+
+def call_own(flag: str, source: str) -> Any:
+    """What the function returns. It is seeded, so that a `random_split` is the same on each rank and in each run."""
+    with _blame(flag, source), kept_random_state("cpu"):
+        _seed_host(0)
+        return _import(flag, source)()
+
+
+def _seed_host(seed: int) -> None:
+    for set_seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+        set_seed(seed)
 
 
 def source_hash(script: str) -> str | None:
@@ -419,8 +431,7 @@ class OwnTransform:
         shapes = [1.0] * len(images) if aspects is None else aspects.tolist()
         with _blame("--augment", self.source), kept_random_state("cpu"):
             for i, (image, aspect, seed) in enumerate(zip(images.cpu(), shapes, seeds.tolist(), strict=True)):
-                for set_seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
-                    set_seed(seed)
+                _seed_host(seed)
                 views[i] = self._checked(self.transform(_unsquashed(image, aspect)))
         return views.to(images.device)
 

@@ -14,6 +14,7 @@ from disentangled_io.arrays import read_arrays, read_stores
 from disentangled_io.base import UserError, content_key, file_checksum, fingerprint, reading
 from disentangled_io.data import Data, Split, groups_of, hold_out, in_several_groups, is_known, join_splits, load_files
 from disentangled_io.folders import image_names, read_folder
+from disentangled_io.from_python import TABLE, read_columns
 from disentangled_io.images import IMAGE_SUFFIXES, image_checksum
 from disentangled_io.manifest import Manifest, assign
 from disentangled_io.reader import Reader
@@ -43,6 +44,9 @@ class OwnData:
             self.stores = read_stores(self.root, reader)
         else:
             raise UserError(f"{self.root} is neither a folder nor a .npz file. If it is an archive, unpack it first.")
+        self.copied_table = Path(f"{self.root}{TABLE}")  # it exists only beside the copy of a Dataset
+        if reader.label_table and self.copied_table.exists():
+            raise UserError("--labels names image files, and a Dataset has none. Put the columns in its items.")
 
     def read_by(self, reader: Reader) -> OwnData:
         """The same files, with other flags."""
@@ -52,6 +56,8 @@ class OwnData:
 
     def inputs(self) -> str:
         """A hash of the .npz, or of the files' names and the table of labels."""
+        if self.copied_table.exists():
+            return self.root.parent.name  # the cache names a copy by its content
         if self.stores:
             return content_key([self.root])
         table = ""
@@ -61,6 +67,8 @@ class OwnData:
         return fingerprint([], [f"/{name}" for name in self.names], table)
 
     def columns(self) -> Columns:
+        if self.copied_table.exists():
+            return read_columns(self.copied_table, self.reader.notes)
         if self.stores:
             return read_arrays(self.root, self.stores, self.reader)
         columns = read_folder(self.root, self.names, self.reader.notes)

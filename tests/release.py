@@ -2,7 +2,7 @@
 
 The stored files must come from that release's code, never from today's:
 
-    mkdir old && git archive 79da47a | tar -x -C old
+    mkdir old && git archive 239befb | tar -x -C old
     PYTHONPATH=old python tests/release.py
 """
 
@@ -21,8 +21,8 @@ from PIL import Image
 
 import common
 
-COMMON_SHA256 = "6503626d42e2"  # how that of common.py begins in 79da47a
-STORED = {number: REFERENCE / f"format_{number}" for number in (1, 2, 3, 4, 5)}
+COMMON_SHA256 = "8e3d27ab2000"  # how that of common.py begins in 239befb
+STORED = {number: REFERENCE / f"format_{number}" for number in (1, 2, 3, 4, 5, 6)}
 SMALL = "--arch mlp --image-size 4 --batch-size 8"
 TINY = "--arch pixels --image-size 4 --batch-size 8"
 RUNS = {}  # each is stored after one epoch
@@ -59,6 +59,8 @@ RUNS[3] = {name: RUNS[1][name] for name in ("discont", "mix")} | {
     "copies": f"supervised --dataset copies {TINY}",
     "eval": f"supervised --dataset tree {TINY}",
     "odd": f"supervised --dataset odd {TINY}",
+    "twins": f"supervised --dataset twins.npz {TINY}",
+    "twins_validation": f"supervised --dataset twins.npz --validation {TINY}",
     "from_2": RUNS[2]["labels"],  # format 2 stored its first epoch, and format 3 resumed it for a second
 }
 RUNS[4] = {name: RUNS[3][name] for name in ("moco", "simsiam", "digits")} | {
@@ -81,6 +83,15 @@ RUNS[5] |= {name: RUNS[4][name] for name in ("patients", "validation", "slides",
     "domain": f"supervised --dataset numbered --labels sites.csv --label kind --split site=1 {TINY}",
     "both": f"supervised --dataset numbered --labels both.csv {TINY}",
     "from_4": RUNS[4]["patients"],
+}
+RUNS[6] = {name: RUNS[3][name] for name in ("moco", "twins", "twins_validation")} | {
+    "vae": f"vaes --dataset grey.npz {SMALL} --model tc",
+    "cohort": f"supervised --dataset cohort --labels cohort.csv {TINY}",
+    "cohort_validation": f"supervised --dataset cohort --labels cohort.csv --validation --limit 15 {TINY}",
+    "first_column": f"supervised --dataset numbered --labels defects.csv --label verdict --validation {TINY}",
+    "wilds": f"supervised --dataset numbered --labels wilds.csv --split split=test {TINY}",
+    "given": f"simsiam_ipirm --dataset nested --partition-by top_folder {TINY} --projection-dim 8",
+    "from_5": RUNS[5]["validation"],
 }
 
 
@@ -107,6 +118,7 @@ def write_data():
     write_data_of_format_3(labels)
     write_data_of_format_4(labels)
     write_data_of_format_5()
+    write_data_of_format_6()
 
 
 def write_data_of_format_3(labels):
@@ -168,6 +180,22 @@ def write_data_of_format_5():
     Path("both.csv").write_text("file,class,label\n" + "".join(f"{i},{'abc'[i % 3]},{i % 2}\n" for i in range(30)))
 
 
+def write_data_of_format_6():
+    """What format 6 split otherwise: patients of unequal sizes, near-copies in an array, and two tables."""
+    patient = np.repeat(np.arange(16), [14, 12, 6, 5, *[2] * 12])
+    save_images("cohort", patterned(patient % 2, 8, seed=11))
+    rows = [f"{i:03},{'ab'[p % 2 if i != 27 else 1]},P{p}\n" for i, p in enumerate(patient)]
+    Path("cohort.csv").write_text("file,label,patient\n" + "".join(rows))
+    images = patterned(np.arange(20) % 2, 8, seed=12)
+    np.savez("twins.npz", images=np.concatenate([images, images + 1]), labels=np.arange(40) % 2)
+    rows = [f"{i},{['', 'dent', 'scratch'][i % 3]},{'reject' if i % 3 and i % 5 else 'good'}\n" for i in range(30)]
+    Path("defects.csv").write_text("file,defect,verdict\n" + "".join(rows))
+    parts = ["train"] * 16 + ["id_val"] * 4 + ["val"] * 4 + ["test"] * 6
+    Path("wilds.csv").write_text("file,label,split\n" + "".join(f"{i},{i % 2},{parts[i]}\n" for i in range(30)))
+    for number, folder in enumerate(("ant/day", "ant/night", "bee/day", "bee/night")):
+        save_images(f"nested/{folder}", patterned([number // 2] * 6, 8, seed=13 + number))
+
+
 def features(folder):
     encoder = common.load_encoder(folder, arch="small.py:network" if folder.name == "muon" else None)
     size = encoder.spec.image_size
@@ -201,9 +229,9 @@ def write_lines(path, mapping):
 def store_runs(runs, folder):
     expected = {}
     for name, command in runs.items():
-        epochs = 2 if name == "from_4" else 1
-        if name == "from_4":
-            shutil.copytree(STORED[4] / "patients", name)
+        epochs = 2 if name == "from_5" else 1
+        if name == "from_5":
+            shutil.copytree(STORED[5] / "validation", name)
         if not (folder / name).exists():
             run(command, f"--epochs {epochs} --resume --out", name)
             shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("*.png", "*.lock"))
@@ -225,8 +253,8 @@ def store_splits(number):
 if __name__ == "__main__":
     assert hashlib.sha256(Path(common.__file__).read_bytes()).hexdigest().startswith(COMMON_SHA256), __doc__
     torch.set_num_threads(1)
-    STORED[5].mkdir(exist_ok=True)
+    STORED[6].mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         write_data()
-        write_lines(STORED[5] / "runs.json", store_runs(RUNS[5], STORED[5]))
-        write_lines(STORED[5] / "splits.json", store_splits(5))
+        write_lines(STORED[6] / "runs.json", store_runs(RUNS[6], STORED[6]))
+        write_lines(STORED[6] / "splits.json", store_splits(6))

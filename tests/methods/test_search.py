@@ -143,3 +143,17 @@ def test_random_partitions_the_newest_few_and_none(method, tiny, no_pictures):
     assert checkpoint("random")["state"]["sides"].shape == (37, 2)
     assert run(*start, "--partition none --out none")["partitions"] == []
     assert [row["penalty"] for row in checkpoint("none")["log"]] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("script", [simclr_ipirm, moco_ipirm, simsiam_ipirm])
+def test_the_search_takes_a_risk_of_your_own(script):
+    """The points differ most along their first axis, and this risk sees only the second."""
+    first, second = torch.arange(80) % 2, torch.arange(80) // 2 % 2
+    z = torch.stack([6.0 * first - 3, second - 0.5], 1) + 0.05 * torch.randn(2, 80, 2)
+
+    def sameness(z1, z2, membership, axis=1):
+        mean = z1[:, axis] @ membership / membership.sum(0).clamp_min(1e-6)
+        return mean.square(), 0 * mean
+
+    assert agreement(script.find_partition(*z, risk=sameness), second) == 1
+    assert agreement(script.find_partition(*z, risk=sameness, axis=0), first) == 1

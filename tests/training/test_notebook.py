@@ -52,8 +52,6 @@ def test_a_run_on_a_bare_tensor_resumes_on_that_tensor_and_on_no_other():
 @pytest.mark.parametrize(
     "dataset, cause",
     [
-        (torch.utils.data.TensorDataset(torch.zeros(3)), "not a TensorDataset"),
-        ([np.zeros((8, 8))], "not a list"),
         ({"images": [np.zeros((8, 8)), np.zeros((9, 9))]}, "'images' is no array"),
         ({"images": patterned(LABELS), "labels": LABELS[:7]}, "7"),
         (np.zeros(5), "images"),
