@@ -135,10 +135,11 @@ def score_head(model: Classifier, data: common.Data, args: Args) -> dict[str, fl
     if not (data.label and data.test):
         return {}
     features = common.features(model.encoder, data.test, args, centre=data.centre)
-    truth = torch.from_numpy(data.test.factors[data.label])
-    scores = common.accuracies(model.head(features.to(args.device)), truth, "head", data.test.groups)
-    headline = scores["head_top1" if data.published else "head_mean_per_class"]
-    return scores | {"accuracy": headline, "accuracy_top5": scores["head_top5"]}
+    scores = common.held_out_accuracies(model.head(features.to(args.device)), data, "head")
+    headline = "head_top1" if data.published else "head_mean_per_class"
+    if data.near_copies:
+        scores["accuracy_without_near_copies"] = scores[f"{headline}_without_near_copies"]
+    return scores | {"accuracy": scores[headline], "accuracy_top5": scores["head_top5"]}
 
 
 # ---- Flags and presets -----------------------------------------------------------------------------------------------

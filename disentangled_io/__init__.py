@@ -5,7 +5,8 @@ A file imports only from those above it, and none imports common.py.
   base         UserError, ranks, printing, atomic files, the cache
   commands     flags, and how a mistake ends in one line
   reader       how a data set is to be read
-  images       decoding image files, and finding copies
+  copies       which images are copies of one picture
+  images       decoding image files
   data         Split and Data; holding out; the images that a checkpoint was trained on
   tables       what is written in a table of labels
   folders      what the folders of images say
@@ -16,6 +17,7 @@ A file imports only from those above it, and none imports common.py.
   manifest     which column is the class, the split and the group
   own          a user's files: their groups, and the splits that we draw
   migrate      a run of an older format becomes one of today's
+  pasts        the sides that an earlier run dealt, and the images that it learnt
   downloads    finding, fetching and unpacking a published file
   named        the published data sets
   runs         checkpoints, and the folder of a run or an evaluation

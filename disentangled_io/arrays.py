@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import math
 import os
 import tokenize
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +24,7 @@ CLASS_HEADINGS = ("class", "label", "labels")
 IN_MEMORY = 64 << 20  # values; an array with more goes to the cache
 DSPRITES_FACTORS = ("colour", "shape", "scale", "orientation", "x", "y")
 _IMAGES = {part: (f"x_{part}", f"{part}_images") for part in ("train", "val", "test")}  # Keras's keys, and MedMNIST's
+_FACTOR_KEYS = ("factors", "attributes", "latents_classes")
 IMAGE_KEYS = (*_IMAGES["train"], *_IMAGES["val"], *_IMAGES["test"], "images", "imgs")
 
 
@@ -43,6 +46,11 @@ def read_stores(path: Path, reader: Reader) -> dict[str, np.ndarray]:
     return {part: npz_images(path, key, reader) for part, key in keys.items() if key}
 
 
+def has_factors(path: Path) -> bool:
+    with open_npz(path) as file:
+        return bool(_find(file, path, *_FACTOR_KEYS))
+
+
 def read_arrays(path: Path, stores: dict[str, np.ndarray], reader: Reader) -> Columns:
     """The labels, the factors, and every other array that has a value for each image."""
     counts = {part: len(store) for part, store in stores.items()}
@@ -52,10 +60,16 @@ def read_arrays(path: Path, stores: dict[str, np.ndarray], reader: Reader) -> Co
         used = [*IMAGE_KEYS, *_add_labels(columns, file, path, counts)]
         used += _add_factors(columns, file, path, counts)
         columns.factors = list(columns.cells)
+        if not _find(file, path, "images", "imgs"):
+            used += _add_parted_columns(columns, file, path, counts, used)
 
         unused = []
         for key in file.files:
-            if key.lower() not in used and not _add_column(columns, file, path, key):
+            if key.lower() in used:
+                continue
+            if key not in columns.cells and (key.lower() == "split" or _is_column(file, key, path, len(source))):
+                columns.cells[key] = npz_rows(file, key, path, len(source), one_column=True)[:, 0]
+            else:
                 unused.append(key)
     if unused:
         reader.notes.add(f"Leaving out these arrays of {path}, whose names mean nothing here: {listing(unused)}.")
@@ -81,10 +95,9 @@ def _add_labels(columns: Columns, file: Any, path: Path, counts: dict[str, int])
 
 def _add_factors(columns: Columns, file: Any, path: Path, counts: dict[str, int]) -> list[str]:
     """Each column of their matrix becomes one of `columns`. Returns the keys that it read, in lower case."""
-    kinds = "factors", "attributes", "latents_classes"
-    if len(counts) > 1 and (key := _find(file, path, *kinds, "split")):
+    if len(counts) > 1 and (key := _find(file, path, *_FACTOR_KEYS, "split")):
         raise UserError(f"`{key}` in {path} is ambiguous beside held-out arrays. Join the images, with `split`.")
-    key = _find(file, path, *kinds)
+    key = _find(file, path, *_FACTOR_KEYS)
     if not key:
         return []
     matrix, kind = npz_rows(file, key, path, counts["train"]), key.lower()
@@ -95,18 +108,30 @@ def _add_factors(columns: Columns, file: Any, path: Path, counts: dict[str, int]
     return [kind, "factor_names"]
 
 
-def _add_column(columns: Columns, file: Any, path: Path, key: str) -> bool:
-    """Add any other array that has one value for each image. Returns whether it did."""
-    if key in columns.cells:
-        return False
-    try:
-        matrix = npz_rows(file, key, path, len(columns.source), one_column=True)
-    except (UserError, KeyError):
-        if key.lower() == "split":  # that one cannot be passed over
-            raise
-        return False
-    columns.cells[key] = matrix[:, 0]
-    return True
+def _add_parted_columns(columns: Columns, file: Any, path: Path, counts: dict[str, int], used: list[str]) -> list[str]:
+    """NAME_train or train_NAME, with its forms for val and test, is one column. Returns the keys that it read."""
+    parted: dict[str, dict[str, Any]] = defaultdict(dict)  # heading -> part -> key
+    for key, part in itertools.product(file.files, counts):
+        heading = key.lower().removeprefix(f"{part}_").removesuffix(f"_{part}")
+        if key.lower() not in (heading, *used) and heading not in columns.cells:
+            parted[heading][part] = _find(file, path, f"{part}_{heading}", f"{heading}_{part}")
+
+    read: list[str] = []
+    for heading, keys in parted.items():
+        if any(_is_column(file, key, path, counts[part]) for part, key in keys.items()):
+            parts = [npz_rows(file, keys[part], path, counts[part], one_column=True) for part in counts if part in keys]
+            column = columns.cells[heading] = _joined(parts, path)[:, 0]
+            if len(keys) < len(counts):  # it is blank in the other parts
+                columns.cells[heading] = np.full(len(columns.source), "", object)
+                columns.cells[heading][np.isin(columns.split, list(keys))] = column.astype(str)
+            read += map(str.lower, keys.values())
+    return read
+
+
+def _is_column(file: Any, key: str, path: Path, count: int) -> bool:
+    with suppress(UserError, KeyError):
+        return bool(npz_rows(file, key, path, count, one_column=True).size)
+    return False
 
 
 def npz_rows(file: Any, key: str, path: Path, count: int | None = None, one_column: bool = False) -> np.ndarray:

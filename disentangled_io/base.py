@@ -34,7 +34,7 @@ from tqdm import tqdm
 Args = argparse.Namespace
 Argv = Sequence[str] | Mapping[str, Any] | None  # a command's words, `fit`'s keywords, or None for sys.argv
 T = TypeVar("T")
-FORMAT = 6  # of checkpoint.pt and the files beside it
+FORMAT = 7  # of checkpoint.pt and the files beside it
 STALE = 24 * 3600  # seconds without a write, after which a partial file is taken to be that of a dead job
 
 

@@ -8,32 +8,29 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from disentangled_io import migrate
 from disentangled_io.base import Args, Notes, UserError, listing, resolved
 from disentangled_io.commands import flag_name, flag_words, with_flags
 from disentangled_io.data import Data, Stage, count_near_copies, require_unseen, return_learnt_images
 from disentangled_io.loading import announce, as_trained, is_named, manifest_of, select
-from disentangled_io.manifest import Manifest, assign
+from disentangled_io.manifest import assign
 from disentangled_io.named import DATASETS, read_named
-from disentangled_io.own import Draw, OwnData, earlier_rows
+from disentangled_io.own import OwnData
+from disentangled_io.pasts import Past, converted_images, earlier_draws
 from disentangled_io.reader import Reader
 from disentangled_io.runs import Checkpoint
 
 # The flags that say what the data are. Of a pair, a run's are taken only if the command gives neither.
 _DATA_FLAGS = (
     *(["label_table"], ["group"], ["split"], ["exact_labels"], ["minus_one_unlabelled"]),
-    *(["label", "factors"], ["colour_bias", "test_colour_bias"]),
+    *(["label", "factors"], ["colour_bias"], ["test_colour_bias"]),
 )
 
 
-class _Past(NamedTuple):
-    """What a checkpoint knows of its training."""
-
-    run: Checkpoint
-    manifest: Manifest | None
+class _Run(NamedTuple):
+    checkpoint: Checkpoint
     record: list[Stage]
+    past: Past | None  # if it has a manifest
     owns_the_data: bool  # whether it was trained on the data that are being read, here or wherever they lay then
 
 
@@ -51,14 +48,20 @@ def load_data_for_all(
     """
     reader = Reader.from_args(args, notes, **options)
     own = None if is_named(reader) else OwnData(reader)
-    pasts = [_past_of(each.checkpoint, reader, own, strict) for each in candidates]
-    owners = [past for past in pasts if past.owns_the_data]
+    runs = [_run_of(each.checkpoint, reader, own, strict) for each in candidates]
+    owners = [run for run in runs if run.owns_the_data]
     if reader.label_table == "none":  # the run's other flags were for its table
         args = with_flags(args, label_table=None)
     else:
-        args = with_flags(args, **_inherited_flags(owners, reader, own))
+        args = with_flags(args, **_inherited_flags([run.checkpoint for run in owners], reader, own))
     options["every_column"] = reader.keep_unlabelled and not reader.factors
-    tests, validations = _earlier_draws(owners, args)
+    options |= _inherited_options(owners, Reader.from_args(args, notes, **options), own)
+    reader = Reader.from_args(args, notes, **options)
+    own = own and own.read_by(reader)
+    if own and reader.keep_unlabelled:
+        options["may_draw"] = partial(_could_be_scored, own)
+    pasts = [_past_on_these_images(run, own) for run in runs]
+    tests, validations = earlier_draws([past for past in pasts if past], reader)
 
     decoded: dict[str, Data] = {}  # encoders that see images alike share one
     datas: list[Data] = []
@@ -74,8 +77,9 @@ def load_data_for_all(
                 data = own.read_by(reader).read(tests)
             decoded[decoding] = announce(select(data, reader, validations), reader)
         datas.append(decoded[decoding])
-    records = [past.record + _converted_images(past, datas[0].manifest) for past in pasts]
-    datas = [replace(data, record=record) for data, record in zip(datas, records, strict=True)]
+    for number, (run, past) in enumerate(zip(runs, pasts, strict=True)):
+        converted = converted_images(past, datas[0].manifest) if past else []
+        datas[number] = replace(datas[number], record=run.record + converted)
 
     sources = [candidate.source for candidate in candidates]
     if reader.keep_unlabelled:
@@ -93,6 +97,14 @@ def load_data_for_all(
     return datas
 
 
+def _could_be_scored(own: OwnData) -> bool:
+    """A caller that wants every image is refused nothing. But it gets no split that an evaluation would refuse."""
+    task = _task({"keep_unlabelled": False}, own.reader, own)
+    if isinstance(task, str):
+        own.reader.notes.add(f"Drawing no split, so these images are marked train: {task}")
+    return not isinstance(task, str)
+
+
 # ---- Whose own data are these? ---------------------------------------------------------------------------------------
 
 
@@ -101,56 +113,45 @@ def data_set_of(dataset: str) -> str:
     return dataset.lower() if dataset.lower() in DATASETS else str(resolved(dataset))
 
 
-def _past_of(run: Checkpoint, reader: Reader, own: OwnData | None, strict: bool) -> _Past:
+def _run_of(run: Checkpoint, reader: Reader, own: OwnData | None, strict: bool) -> _Run:
     if run.stopped:
         reader.notes.add(f"{run.source} is unfinished: it {run.stopped}. Finish it with --resume.")
     same_place = bool(run.settings) and data_set_of(run.settings["dataset"]) == data_set_of(reader.dataset)
     read_again = partial(as_trained, run) if same_place or own else None
     record, manifest = migrate.record_and_manifest(run, reader, read_again, same_place, strict)
-    owns = same_place or (own and manifest and own.holds(manifest, migrate.checksums_of(manifest, record)))
-    return _Past(run, manifest, record, bool(owns))
+    past = Past(run.settings, manifest, record) if manifest else None
+    return _Run(run, record, past, bool(same_place or (own and past and past.is_held_by(own))))
 
 
-def _converted_images(past: _Past, now: Manifest | None) -> list[Stage]:
-    """One more stage for a run's record, if files that it was trained on have other pixels today."""
-    then = past.manifest
-    if not (past.owns_the_data and now and then) or np.array_equal(now.checksums, then.checksums):
-        return []
-    stage, trained = past.record[-1], then.split == "train"
-    if not then.selected:  # --limit or --validation may have left some out
-        trained &= np.isin(then.checksums, stage["train"])
-    rows = earlier_rows(now, then)  # −1 for a new image
-    was_trained = (rows >= 0) & trained[rows]
-    return [{"supervised": stage["supervised"], "knows": "pixels", "train": now.checksums[was_trained]}]
-
-
-def _earlier_draws(owners: Sequence[_Past], args: Args) -> tuple[list[Draw], list[Draw]]:
-    """The test sets that we drew for these runs, and the images that we held out for their --validation."""
-    tests, validations = [], []
-    for run, manifest, *_ in owners:
-        if not manifest:
-            continue
-        split, validated = migrate.sides_of(run, manifest)
-        if run.settings["label_table"] and not args.label_table:  # it is gone, and with it the group and any split
-            manifest, split = replace(manifest, group=None), np.where(split == "test", "held", split)
-        if manifest.label:  # an image that had no class was never given a side
-            split = np.where(manifest.factors[manifest.label] >= 0, split, "")
-        held, trained = split == "held", split == "train"
-        if held.any() or (validated.any() and manifest.selected):
-            tests.append(Draw(manifest, held, trained))
-        if (trained & validated).any():
-            validations.append(Draw(manifest, trained & validated, trained & ~validated))
-    return tests, validations
+def _past_on_these_images(run: _Run, own: OwnData | None) -> Past | None:
+    """A converted copy of a run's files keeps their sides, though it inherits no flags."""
+    if own and run.past and (run.owns_the_data or own.is_converted(run.past.manifest)):
+        return run.past
+    return None
 
 
 # ---- The flags that a command leaves open are the runs' --------------------------------------------------------------
 
 
-def _inherited_flags(owners: Sequence[_Past], reader: Reader, own: OwnData | None) -> dict[str, Any]:
+def _inherited_options(owners: Sequence[_Run], reader: Reader, own: OwnData | None) -> dict[str, Any]:
+    """For a `Reader`: the class that these runs chose without a flag, and what they took for copies."""
+    chosen, exact = {}, False
+    for run, _, past, _ in owners:
+        if past and past.manifest.label and not (reader.label or reader.factors):
+            chosen[past.manifest.heading or past.manifest.label] = run.source
+        exact |= migrate.reader_of(run.saved, reader).exact_array_copies
+    first, *others = [{"class_column": column} for column in chosen] or [{}]
+    if any(_task(other, reader, own) != _task(first, reader, own) for other in others):
+        classes = listing([f"{column} in {source}" for column, source in chosen.items()])
+        raise UserError(f"the class was {classes}. One table needs one class: give --label, or score each alone.")
+    return first | {"exact_array_copies": exact}
+
+
+def _inherited_flags(owners: Sequence[Checkpoint], reader: Reader, own: OwnData | None) -> dict[str, Any]:
     """They must come to one reading, however each run spelled them."""
     if not owners:
         return {}
-    first, *others = (owner.run for owner in owners)
+    first, *others = owners
     flags = _flags_of(first, reader)
     for run in others:
         theirs = _flags_of(run, reader)
@@ -161,7 +162,7 @@ def _inherited_flags(owners: Sequence[_Past], reader: Reader, own: OwnData | Non
                 f"{_as_words(theirs, differing)}. One table needs one reading of the data: give "
                 f"{' and '.join(map(flag_name, differing))}, or score each alone."
             )
-    if not reader.skip_bad_images and any(owner.run.settings["skip_bad_images"] for owner in owners):
+    if not reader.skip_bad_images and any(owner.settings["skip_bad_images"] for owner in owners):
         flags["skip_bad_images"] = True
     if flags:
         reader.notes.add(f"Reading {reader.dataset} as {first.source} did, with {_as_words(flags, list(flags))}.")

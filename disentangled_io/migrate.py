@@ -64,7 +64,7 @@ def upgrade(saved: dict[str, Any], run_folder: Path) -> dict[str, Any]:
         return saved
     if saved["format"] < 5:
         saved = _to_format_5(saved, run_folder)
-    return _to_format_6(saved)
+    return _to_format_6(saved) if saved["format"] < 6 else saved  # format 7 differs in how it draws: see `reader_of`
 
 
 def _to_format_6(saved: dict[str, Any]) -> dict[str, Any]:
@@ -230,14 +230,11 @@ def kept_settings(saved: Mapping[str, Any], free: set[str]) -> dict[str, Any]:
     return {name: value for name, value in saved["settings"].items() if not (name in free or names_a_file(value))}
 
 
-def stratifies_by_label(saved: Mapping[str, Any]) -> bool:
-    """Was its --validation drawn from each class of its --label, and not of the first factor?"""
-    return saved["began"] < 3
-
-
-def reads_listed_classes(saved: Mapping[str, Any]) -> bool:
-    """Did it take only the paper's classes from a folder imagenet100, whatever others that had?"""
-    return saved["began"] < 6
+def reader_of(saved: Mapping[str, Any], reader: Reader) -> Reader:
+    """One that reads and draws as the run did when it began."""
+    began = saved["began"]
+    reader = replace(reader, validation_by_label=began < 3, listed_classes=began < 6)
+    return replace(reader, exact_array_copies=began < 7, by_earliest=began < 7)
 
 
 # ---- What an evaluation needs to know of a run -----------------------------------------------------------------------

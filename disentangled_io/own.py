@@ -10,12 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from disentangled_io.arrays import read_arrays, read_stores
-from disentangled_io.base import UserError, content_key, file_checksum, fingerprint, reading
-from disentangled_io.data import Data, Split, groups_of, hold_out, in_several_groups, is_known, join_splits, load_files
+from disentangled_io.arrays import has_factors, read_arrays, read_stores
+from disentangled_io.base import FORMAT, UserError, cached_json, content_key, file_checksum, fingerprint, reading
+from disentangled_io.copies import find_lookalikes, number_copies, thumbnails_of
+from disentangled_io.data import (
+    Data,
+    Split,
+    groups_of,
+    hold_out,
+    hold_out_by_earliest,
+    in_several_groups,
+    is_known,
+    join_splits,
+    load_files,
+)
 from disentangled_io.folders import image_names, read_folder
 from disentangled_io.from_python import TABLE, read_columns
-from disentangled_io.images import IMAGE_SUFFIXES, image_checksum
+from disentangled_io.images import IMAGE_SUFFIXES, checksum, image_checksum
 from disentangled_io.manifest import Manifest, assign
 from disentangled_io.reader import Reader
 from disentangled_io.tables import Columns, read_table
@@ -83,6 +94,17 @@ class OwnData:
         found = [self._checksum(source) for source in sample.intersection(self._sources())]
         return np.isin(found, checksums[checksums != 0]).sum() > len(sample) / 2
 
+    def is_converted(self, then: Manifest) -> bool:
+        """Have these files most of a run's names, suffixes aside, and three in four of those its labels?"""
+        row_of = {_stem(name): row for row, name in enumerate(then.source)}
+        if not then.label or len(row_of.keys() & set(map(_stem, self.names))) <= len(row_of) / 2:
+            return False
+        now = assign(self.columns(), self.reader)
+        rows = np.array([row_of.get(_stem(name), -1) for name in now.source])
+        labels = np.where(rows >= 0, then.texts(then.label)[rows], "")
+        known = labels != ""
+        return any(np.sum(now.texts(name)[known] == labels[known]) > 0.75 * known.sum() for name in now.values)
+
     def _sources(self) -> list[str]:
         return self.names + [f"{part} {row}" for part, store in self.stores.items() for row in range(len(store))]
 
@@ -100,19 +122,25 @@ class OwnData:
         to_score = manifest.label or manifest.factors.keys() - {*manifest.spare, manifest.group}
         train = part_of(manifest, images, "train")
         if train and (to_score or earlier) and not manifest.is_split():
-            held = draw_split(train, manifest, manifest.strata, earlier)
+            held = draw_split(train, manifest, manifest.strata, earlier, self.reader)
             manifest.split[train.places[held]] = "held"
         return self.data(manifest, images)
 
     def images(self, manifest: Manifest) -> list[Split]:
-        """A split for each store. `manifest` gets their checksums, and the first time their groups."""
+        """A split for each store. `manifest` gets their checksums and look-alikes, and the first time their groups."""
         images = self._arrays(manifest) if self.stores else [self._files(manifest)]
         is_new = manifest.checksums is None
         manifest.checksums = np.zeros(len(manifest.source), np.int64)
         for split in images:
             manifest.checksums[split.places] = split.checksums()
+        if files := images[0].files:
+            manifest.alike = np.zeros(len(manifest.source), np.int64)
+            manifest.alike[images[0].places] = files.alike[images[0].rows]
+        elif not has_factors(self.root):
+            manifest.alike = _lookalikes_in_arrays(images, manifest.checksums)
         if is_new:
-            manifest.groups = _number_groups(manifest, images[0], self.reader.few_shot)
+            exact = bool(self.stores) and self.reader.exact_array_copies
+            manifest.groups = _number_groups(manifest, exact, self.reader.few_shot)
         return images
 
     def _arrays(self, manifest: Manifest) -> list[Split]:
@@ -164,16 +192,27 @@ def part_of(manifest: Manifest, images: list[Split], *parts: str) -> Split | Non
 # ---- Groups ----------------------------------------------------------------------------------------------------------
 
 
-def _number_groups(manifest: Manifest, first: Split, episodes: bool) -> np.ndarray | None:
+def _lookalikes_in_arrays(images: Sequence[Split], checksums: np.ndarray) -> np.ndarray:
+    def search() -> list[int]:
+        thumbnails = np.zeros((len(checksums), 8, 8), np.uint8)
+        for split in images:
+            thumbnails[split.places] = np.concatenate([thumbnails_of(block) for block in split.blocks()])
+        return find_lookalikes(thumbnails, checksums).tolist()
+
+    return np.array(cached_json(fingerprint([], "look-alikes", checksum(checksums.data), FORMAT), search))
+
+
+def _number_groups(manifest: Manifest, exact: bool, episodes: bool) -> np.ndarray | None:
     """An image is of its declared group, or else joins its copies on its side of the user's split.
 
-    Few-shot `episodes` pay no heed to that split. `first` is the only split, if the images are files.
+    Few-shot `episodes` pay no heed to that split. With `exact`, copies must have equal pixels.
     """
     count = len(manifest.source)
     groups = _numbered(manifest.checksums)  # so far, exact copies
-    if first.files:
-        labels = manifest.factors[manifest.label][first.places] if manifest.label else None
-        groups[first.places] = count + first.files.copies(first.rows, labels)
+    if manifest.alike is not None and not exact:
+        read = manifest.checksums != 0
+        labels = manifest.factors[manifest.label][read] if manifest.label else None
+        groups[read] = count + number_copies(manifest.alike[read], manifest.checksums[read], labels)
     if not episodes:  # each group becomes three: its images in train, in val and in test
         groups = 3 * groups + (manifest.split == "val") + 2 * (manifest.split == "test")
     groups = _numbered(groups)
@@ -195,7 +234,9 @@ def _numbered(values: np.ndarray) -> np.ndarray:
 # ---- The splits that we draw -----------------------------------------------------------------------------------------
 
 
-def draw_split(images: Split, manifest: Manifest, by: str | None, earlier: Sequence[Draw]) -> np.ndarray:
+def draw_split(
+    images: Split, manifest: Manifest, by: str | None, earlier: Sequence[Draw], reader: Reader
+) -> np.ndarray:
     """Which images to hold out. A group keeps the side that it had in `earlier` runs, and `hold_out` places the others.
 
     Where those runs disagree, training wins. A run with another --group has no say.
@@ -207,8 +248,10 @@ def draw_split(images: Split, manifest: Manifest, by: str | None, earlier: Seque
             rows = earlier_rows(manifest, then.manifest)[images.places]
             held |= np.isin(groups, groups[(rows >= 0) & then.held[rows]])
             trained |= np.isin(groups, groups[(rows >= 0) & then.trained[rows]])
-    if not (held | trained).all():
-        held |= np.isin(images.places, hold_out(images, by, by_name=True)[1].places)
+    if not (held | trained).all() and (not reader.may_draw or reader.may_draw()):
+        is_grid = manifest.alike is None and not manifest.group
+        draw = hold_out_by_earliest if is_grid or reader.by_earliest else hold_out
+        held |= np.isin(images.places, draw(images, by, by_name=True)[1].places)
     return held & ~trained
 
 
@@ -223,7 +266,11 @@ def earlier_rows(now: Manifest, then: Manifest) -> np.ndarray:
     rows = np.array([by_pixels.get(checksum, -1) for checksum in now.checksums.tolist()])
 
     gone = np.flatnonzero(~np.isin(earlier, now.checksums) | (earlier == 0))
-    by_name = {os.path.splitext(then.source[row])[0]: row for row in gone}
+    by_name = {_stem(then.source[row]): row for row in gone}
     for place in np.flatnonzero(~np.isin(now.checksums, earlier)):
-        rows[place] = by_name.get(os.path.splitext(now.source[place])[0], -1)
+        rows[place] = by_name.get(_stem(now.source[place]), -1)
     return np.where(in_several_groups(now.checksums, now.groups), -1, rows)
+
+
+def _stem(name: str) -> str:
+    return os.path.splitext(name)[0]

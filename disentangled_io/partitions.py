@@ -92,7 +92,7 @@ def start_with_subsets(run: _Run, subsets: Tensor) -> None:
     run.state["partitions"].append({"epoch": 0, "subsets": len(values), "values": values, "shared": shared})
     title = f"Partition 1 ({run.args.partition_by}), with {len(values):,} subsets"
     if rank() == 0:
-        _draw_subsets(run.out / "partition_01.png", run.data.train, subset, title)
+        _draw_subsets(run.out / "partition_01.png", run.data.train, subset, title, values)
     say(title)
     _write_kept(run)
 
@@ -310,10 +310,15 @@ def _shared_factors(data: Data, subset: Tensor) -> dict[str, float]:
     return {name: share for name, share in shared.items() if share is not None}
 
 
-def _draw_subsets(path: Path, train: Split, subset: Tensor, title: str) -> None:
-    """A row for each of a few images, which are the same at every search: the image, then others of its subset."""
+def _draw_subsets(path: Path, train: Split, subset: Tensor, title: str, values: Sequence[str] = ()) -> None:
+    """A row for each of a few images, which are the same at every search: the image, then others of its subset.
+
+    Given subsets have the names `values`, and the first 40 get a row each.
+    """
     shuffled = torch.randperm(len(subset), generator=torch.Generator().manual_seed(0))
     anchors, columns = shuffled[:8], 12
+    if values:
+        anchors = shuffled[np.unique(subset[shuffled], return_index=True)[1][:40]]
     with figure(path, 8, 0.6 + 0.65 * len(anchors)) as canvas:
         canvas.suptitle(f"{title}\nEach row: one image, then others of its subset")
         for row, anchor in enumerate(anchors):
@@ -321,7 +326,7 @@ def _draw_subsets(path: Path, train: Split, subset: Tensor, title: str) -> None:
             shown = torch.cat([anchor[None], members[members != anchor]])[:columns]
             images = to_float(train.images(shown.numpy()))
             axes = canvas.add_subplot(len(anchors), 1, row + 1)
-            show_images(axes, images, columns, rows=[f"subset {int(subset[anchor])}"])
+            show_images(axes, images, columns, rows=[values[row] if values else f"subset {int(subset[anchor])}"])
 
 
 # ---- partitions.csv --------------------------------------------------------------------------------------------------

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -47,8 +47,13 @@ class Reader:
     scores_factors: bool = False  # every factor is scored, so one that is written unclearly is refused
     few_shot: bool = False  # prefer held-out classes that training lacks
     transfer: bool = False  # know the names of the transfer data sets
+    class_column: str | None = None  # the one that a run on these data took for the class
+    may_draw: Callable[[], bool] | None = None  # it is asked before we draw a split
     accepted: bool = False  # a stored run was trained on these files, so they are not refused now
     listed_classes: bool = False  # of any folder imagenet100, read only the paper's classes
+    validation_by_label: bool = False  # a named data set's validation images are drawn from each class of --label
+    by_earliest: bool = False  # all splits are drawn by `hold_out_by_earliest`
+    exact_array_copies: bool = False  # in an array, only equal images are kept on one side of the split
 
     @staticmethod
     def from_args(args: Args, notes: Notes, spec: Any = None, **options: Any) -> Reader:

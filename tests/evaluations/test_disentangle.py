@@ -279,3 +279,41 @@ def test_the_metrics_take_tensors_that_need_gradients(dtype):
         assert metric(tensors[0], factors=tensors[1]) == metric(*arrays[:2])
     assert metrics.explicitness(*tensors) == metrics.explicitness(*arrays)
     assert metrics.udr([tensors[0]] * 3) == metrics.udr([arrays[0]] * 3)
+
+
+def test_codes_that_equal_their_long_tailed_factors_have_a_high_mig():
+    factors = np.random.default_rng(0).lognormal(size=(2500, 2))
+    x, x_test = factors[:2000], factors[2000:]
+    bins = x.argsort(0).argsort(0) // 100
+    expected = 1 - mutual_info_score(*bins.T) / np.log(20)
+    assert evaluate(x, x, x_test, x_test)["mig"] == pytest.approx(expected) == pytest.approx(metrics.mig(x, x))
+    assert expected > 0.95
+
+
+@pytest.mark.parametrize("rows", [700, 1000, 2000])
+def test_mig_and_evaluate_agree_on_a_factor_with_110_values(rows):
+    rng = np.random.default_rng(0)
+    y = rng.integers((110, 3), size=(rows + 500, 2))
+    x = y + rng.normal(size=y.shape) * (3, 0.2)
+    assert evaluate(x[:rows], y[:rows], x[rows:], y[rows:])["mig"] == metrics.mig(x[:rows], y[:rows])
+
+
+def test_evaluate_checks_its_arrays_as_a_file_of_codes_is_checked():
+    x, y, x_test, y_test = problem()
+    assert evaluate(x, y[:, 1], x_test, y_test[:, 1])["mig"] == metrics.mig(x, y[:, 1:])
+    for arrays, cause in (
+        ((x[1:], y, x_test, y_test), "`x` has 79 rows and `y` has 80"),
+        ((x, y, x_test[:, 1:], y_test), "`x` has 3 columns and `x_test` has 2"),
+        ((x * np.nan, y, x_test, y_test), "`x` in the samples holds NaN"),
+        ((x[..., None], y, x_test, y_test), "has shape"),
+    ):
+        with pytest.raises(common.UserError, match=cause):
+            evaluate(*arrays)
+
+
+def test_each_pasted_metric_refuses_arrays_that_do_not_fit():
+    block, (x, y, *held_out) = pasted("eval_disentangle"), problem()
+    for name in "mig irs modularity sap explicitness fit_trees downstream_lr beta_vae_score factor_vae_score".split():
+        for arrays in ((x, y[:, 0]), (x[1:], y), (x * np.nan, y)):
+            with pytest.raises(ValueError, match="N×K|NaN"):
+                getattr(block, name)(*arrays, *([] if name in ("mig", "irs", "modularity") else held_out))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import patterned, refused, run
+from helpers import load, patterned, refused, run
 
 import eval_transfer
 import supervised
@@ -47,7 +47,9 @@ def test_every_protocol_that_classifies_the_test_set(protocol, short_probes, cap
     assert found["worst_group_accuracy"] == found["datasets"]["set.npz"]["worst_group_accuracy"] == 2 / 5
     assert found["worst_group"] == {"class": "cat", "value": "south", "images": 5}
     printed = capsys.readouterr().out
-    assert "class cat with south, at 0.400 on 5 image(s)" in printed and "3 test image(s) have no site" in printed
+    assert (
+        "class cat with site = south, at 0.400 on 5 image(s)" in printed and "3 test image(s) have no site" in printed
+    )
 
     plain = run(*command, "--out without")
     assert (plain["accuracy"], plain["test_images"]) == (found["accuracy"], 22) and "worst_group" not in plain
@@ -78,3 +80,29 @@ def test_the_tables_that_compare_runs_take_what_fit_returned(trained):
 )
 def test_what_has_no_subgroups_is_refused(flags, cause):
     assert cause in refused("eval_transfer --checkpoint run --dataset set.npz --subgroups", flags)
+
+
+def test_each_pair_has_its_accuracy_and_those_that_the_user_s_split_lacks_are_named(capsys):
+    found = eval_transfer.score(checkpoint="run", dataset="set.npz", protocol="knn", subgroups="site")
+    for (label, site), (count, wrong) in list(PAIRS.items())[:4]:
+        assert found["group_accuracy"][("cat", "dog")[label]][site] == {"accuracy": 1 - wrong / count, "images": count}
+    assert found["untested_groups"] == [] and "no test image" not in capsys.readouterr().out
+
+    arrays = dict(np.load("set.npz"))
+    np.savez("set.npz", **arrays | {"site": np.where(np.arange(len(arrays["site"])) == 1, "east", arrays["site"])})
+    found = eval_transfer.score(checkpoint="run", dataset="set.npz", protocol="knn", subgroups="site")
+    assert found["untested_groups"] == [{"class": "dog", "value": "east"}] and found["worst_group_accuracy"] == 0.4
+    assert "have no test image: dog with site = east" in capsys.readouterr().out
+
+
+def test_the_worst_group_is_unknown_if_our_own_split_leaves_a_pair_untested():
+    labels = np.arange(40) % 2
+    np.savez("birds.npz", images=patterned(labels, 8, seed=1), labels=labels)
+    rare = load("birds.npz").train.rows[0]
+    place = labels ^ (np.arange(40) == rare)
+    np.savez("birds.npz", images=patterned(place, 8, seed=1), labels=labels, place=place)
+    other = supervised.fit(dataset="set.npz", arch="pixels", epochs=1, seed=1)
+    found = eval_transfer.score(checkpoint=["run", other], dataset="birds.npz", protocol="knn", subgroups="place")
+    for result in (*found["runs"], *found["methods"].values()):
+        assert result["worst_group_accuracy"] is None
+    assert found["runs"][0]["untested_groups"] == [{"class": str(labels[rare]), "value": str(place[rare])}]

@@ -125,3 +125,13 @@ def test_two_ranks_take_the_same_subsets(no_pictures):
     train("simclr_ipirm", flags, out="one")
     on_ranks("simclr_ipirm", SMALL, "--dataset set.npz --out two", flags)
     assert table("one") == table("two") and len(list(Path("two").glob("partition_*.png"))) == 3
+
+
+def test_kway_s_picture_has_one_named_row_for_each_value():
+    with mock.patch("disentangled_io.partitions.show_images") as show:
+        train("kway_ipirm --partition-by site")
+    images = torch.tensor(patterned(ROWS % 2, 8)).permute(0, 3, 1, 2) / 255
+    assert [call.kwargs["rows"] for call in show.call_args_list] == [["east"], ["north"], ["south"]]
+    for call in show.call_args_list:
+        rows = (call.args[1][:, None] == images).flatten(2).all(2).int().argmax(1)
+        assert set(COLUMNS["site"][rows]) == set(call.kwargs["rows"])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load, refused, run, save_images
+from helpers import load, patterned, refused, run, save_images
 
 import common
 from disentangled_io.own import OwnData
@@ -74,7 +74,7 @@ def test_validation_keeps_clips_apart_under_the_user_s_split():
     save_clips("set/train", 12, 6)
     save_images("set/test/a", shots(0, 2, seed=1))
     data = load("set", "--validation")
-    assert len(data.test) == 24 and clips(data.test).isdisjoint(clips(data.train))
+    assert len(data.test) == 12 and clips(data.test).isdisjoint(clips(data.train))
 
 
 @pytest.mark.parametrize("looks", [(0, 0), (0, 1)], ids=["all alike", "each class alike"])
@@ -128,3 +128,20 @@ def test_folders_above_the_classes_may_be_patients_or_domains(between, label):
     for flags in ("--group top_folder", "--split top_folder=p1"):
         data = load("set", "--label", label, flags)
         assert len({name[:2] for name in folders(data.test)} - {name[:2] for name in folders(data.train)}) == 1
+
+
+@pytest.mark.parametrize("part", ["train", "val"])
+def test_the_accuracy_without_near_copies_stands_beside_the_whole_one(part, capsys):
+    """Of each class's test images, three are near-copies in that class, and one is new and looks like the other."""
+    for label in range(2):
+        for name in ("train", "val"):
+            save_images(f"set/{name}/{label}", patterned([label] * 6, seed=len(name)))
+        copies = patterned([label] * 6, seed=len(part))[:3] + 1
+        save_images(f"set/test/{label}", [*copies, *patterned([1 - label], seed=9)])
+    trained = run(LEARN, "--dataset set --out run")
+    assert trained["test_near_copies"] == 6 and "knn_mean_per_class_without_near_copies" in capsys.readouterr().out
+    for name in ("knn_top1", "linear_mean_per_class", "pixels_knn_top1", "untrained_linear_top1"):
+        assert (trained[name], trained[f"{name}_without_near_copies"]) == (0.75, 0)
+    scored = run("eval_transfer --checkpoint run --dataset set --out out")
+    assert (scored["accuracy"], scored["accuracy_without_near_copies"]) == (0.75, 0)
+    assert "accuracy_without_near_copies" in Path("out/table.txt").read_text()

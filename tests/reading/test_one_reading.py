@@ -79,7 +79,7 @@ def test_runs_that_read_the_files_otherwise_are_refused_unless_it_comes_to_the_s
     write_table("other.csv", label=GRADE)
     shutil.copy("t.csv", "copy.csv")
     for out, flags in (("one", one), ("other", other)):
-        run(LEARN, "--dataset set --labels t.csv --out", out, flags)
+        run(LEARN, "--dataset set --out", out, flags, "" if "--labels" in flags else "--labels t.csv")
     both = "--checkpoint one other --dataset set"
     if flag:
         assert f"give {flag}, or score each alone" in refused(KNN, both)
@@ -92,7 +92,8 @@ def test_a_given_label_serves_every_checkpoint_and_the_files_are_read_once():
     run(LEARN, "--dataset set --labels t.csv --label grade --image-size 4 --out other")
     with mock.patch.object(own, "assign", wraps=own.assign) as assign:
         runs = score("--checkpoint one other", save_encoder("e.pt"), "--dataset set --label label")["runs"]
-    assert assign.call_count == 1 and [each["test_images"] for each in runs] == [12] * 3
+    unseen = stems("one", "test") & stems("other", "test")
+    assert assign.call_count == 1 and [each["test_images"] for each in runs] == [len(unseen)] * 3
     assert [each["accuracy"] for each in runs[:2]] == [1, 1]
 
 

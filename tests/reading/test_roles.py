@@ -7,12 +7,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import load, refused, run, save_encoder, save_images
+from helpers import load, patterned, refused, run, save_encoder, save_images
 from PIL import Image
 
 import common
 from disentangled_io import tables
-from disentangled_io.images import find_lookalikes
+from disentangled_io.copies import find_lookalikes
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 COUNT, TRAIN, KNN = 120, "supervised --arch pixels --epochs 1", "eval_transfer --protocol knn"
@@ -220,3 +220,77 @@ def test_a_measurement_may_be_mostly_zeros_and_a_few_decimals_are_classes():
     area = np.where(rng.random(400) < 0.8, 0, rng.random(400) * 50).round(2)
     assert common.read_column(area, "", reader)[1] is None
     assert common.read_column(rng.integers(0, 40, 400) / 4, "", reader)[1][:2] == ["0", "0.25"]
+
+
+def test_a_column_of_splits_with_further_held_out_parts_trains_on_none_of_them():
+    parts = ["train"] * 8 + ["val", "id_val", "id_test"] * 2 + ["test"] * 4 + ["extra"] * 2
+    save_images("set", patterned(range(20)))
+    Path("t.csv").write_text("\n".join(["file,label,split", *(f"{i:03},{i % 2},{parts[i]}" for i in range(20))]))
+    data = load("set", "--labels t.csv --split split=test")
+    assert {part: len(split) for part, split in data.splits.items()} == {"train": 10, "val": 6, "test": 4}
+
+
+@pytest.mark.parametrize("key", ["{name}_{part}", "{part}_{name}"])
+def test_a_column_may_be_in_an_array_for_each_split(key):
+    def save(**patients):
+        arrays = {key.format(name="Patient", part=part): column for part, column in patients.items()}
+        for seed, part in enumerate(("train", "test")):
+            arrays |= {f"x_{part}": patterned(range(6), seed=seed), f"y_{part}": np.arange(6) % 2}
+        np.savez("set.npz", **arrays)
+
+    save(train=list("aabbcc"), test=list("ddeeff"))
+    data = load("set.npz")
+    assert data.group == "patient" and data.test.factors["patient"].tolist() == [3, 3, 4, 4, 5, 5]
+    save(train=np.arange(6))
+    assert load("set.npz").test.factors["patient"].tolist() == [-1] * 6
+    for test, cause in ((list("ccddee"), "cuts through the column patient: c"), (list("de"), "there are 6 images")):
+        save(train=list("aabbcc"), test=test)
+        with pytest.raises(common.UserError, match=cause):
+            load("set.npz")
+
+
+def test_an_environment_is_the_last_choice_for_the_class_and_an_evaluation_follows_the_run(no_pictures):
+    for label, name in enumerate(("cat", "dog")):
+        save_images(f"set/{name}", patterned([label] * 12, 8))
+    rows = [f"{name}/{i:03},S{i % 3}" for name in ("cat", "dog") for i in range(12)]
+    Path("t.csv").write_text("\n".join(["file,site", *rows]))
+    train = "simclr_ipirm --arch pixels --epochs 1 --dataset set --labels t.csv --partition-by"
+    run(train, "site --out run")
+    run(train, "top_folder --out other")
+    score = "eval_transfer --protocol knn --dataset set --checkpoint run"
+    assert list(run(score, "--subgroups site --out by")["group_accuracy"]) in (["cat", "dog"], ["dog", "cat"])
+    assert run(score, "--out scores")["accuracy"] == 1
+    assert "the class was top_folder in run, site in other" in refused(score, "other")
+
+
+def test_a_table_names_the_files_beside_it_first():
+    for folder in ("set/train", "set/test"):
+        save_images(folder, patterned(np.arange(10) % 2, seed=len(folder)))
+    text = "\n".join(["file_name,label", *(f"{i:03}.png,{i % 2}" for i in range(10))])
+    for table in ("set/train/metadata.csv", "t.csv"):
+        Path(table).write_text(text)
+    data = load("set", "--labels set/train/metadata.csv")
+    assert {name[:6] for name in data.labelled.names() + data.test.names()} == {"train/"} and len(data.labelled) == 8
+    assert any("trained on without labels" in notice for notice in data.notes.notices)
+    with pytest.raises(common.UserError, match="could be any of"):
+        load("set", "--labels t.csv")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vaes --labels",
+        "vaes --group",
+        "eval_transfer --checkpoint run --dataset set --subgroups",
+        *(f"{name}_ipirm --partition-by" for name in ("simclr", "moco", "simsiam", "kway")),
+    ],
+)
+def test_a_flag_that_would_drop_its_first_value_is_refused(command):
+    flag = command.split()[-1]
+    assert f"{flag} may be given only once, and here it is both a and b" in refused(command, "a", flag, "b")
+
+
+def test_each_colour_bias_is_inherited_by_itself(no_pictures):
+    run("supervised --arch pixels --epochs 1 --colour-bias 1 --out run")
+    score = "eval_transfer --protocol knn --checkpoint run --dataset cdigits --test-colour-bias 0"
+    assert run(score, "--out one")["accuracy"] == run(score, "--colour-bias 1 --out both")["accuracy"] < 0.2

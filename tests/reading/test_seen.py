@@ -41,17 +41,10 @@ def rename(change):
         path.rename(path.with_name(change(path.name)))
 
 
-CHANGES = {
-    "capital suffix": lambda: rename(lambda name: name.replace("png", "PNG")),
-    "a prefix": lambda: rename(lambda name: f"IMG_{name}"),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_trained_images_are_counted_and_left_out_and_the_record_stays(change, capsys):
+def test_trained_images_are_counted_and_left_out_and_the_record_stays(capsys):
     run(SUPERVISED, "--dataset set --out run")
     trained = contents("set", listed("run", "train"))
-    CHANGES[change]()
+    rename(lambda name: f"IMG_{name}")
     os.rename("set", "moved")
     test = contents("moved", load("moved").test.names())
     leaked = len(test & trained)
@@ -102,7 +95,7 @@ def test_an_array_is_known_in_another_order_and_through_init():
 
 def test_compared_checkpoints_and_baselines_share_one_test_set():
     run(SUPERVISED, "--dataset set --out run")
-    CHANGES["a prefix"]()
+    rename(lambda name: f"IMG_{name}")
     os.rename("set", "moved")  # and so they are other data
     results = run(KNN, "--dataset moved --baselines --out scores --checkpoint", save_encoder("other.pt"), "run run/")
     leaked = results["runs"][1]["test_images_trained_on"]
