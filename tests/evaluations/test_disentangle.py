@@ -1,7 +1,9 @@
 """The disentanglement metrics, against disentanglement_lib's values and on awkward input."""
 
 import csv
+import io
 import json
+import threading
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -12,6 +14,7 @@ import torch
 from helpers import REFERENCE, pasted, refused, run, save_encoder
 from sklearn.metrics import mutual_info_score
 from sklearn.svm import LinearSVC
+from tqdm import tqdm
 
 import common
 import eval_disentangle as metrics
@@ -317,3 +320,22 @@ def test_each_pasted_metric_refuses_arrays_that_do_not_fit():
         for arrays in ((x, y[:, 0]), (x[1:], y), (x * np.nan, y)):
             with pytest.raises(ValueError, match="N×K|NaN"):
                 getattr(block, name)(*arrays, *([] if name in ("mig", "irs", "modularity") else held_out))
+
+
+def test_runs_are_scored_at_once_as_each_is_alone_and_their_trees_are_counted():
+    for name, noise in (("a", 0.3), ("b", 0.6)):
+        np.savez(f"{name}.npz", **dict(zip(KEYS, problem(noise=noise), strict=True)))
+    meeting, fit, bars = threading.Barrier(2, timeout=60), metrics.fit_trees, []
+
+    def fit_together(*given, **named):
+        meeting.wait()
+        return fit(*given, **named)
+
+    def bar(items, label, **options):
+        bars.append(tqdm(items, label, file=io.StringIO(), **options))
+        return bars[-1]
+
+    with mock.patch.object(metrics, "fit_trees", fit_together), mock.patch.object(common, "bar", bar):
+        together = metrics.score(codes=["a.npz", "b.npz"], jobs=2)["runs"]
+    assert [(each.n, each.total) for each in bars if each.desc == "boosting"] == [(100 + 300, 400)] * 2
+    assert together[1] == metrics.score(codes="b.npz", jobs=1) and together[0]["mig"] > together[1]["mig"]
