@@ -4,7 +4,7 @@ Row i of each array describes the same image, and the rows run through train, va
 
   features      N×D float32, of the unaugmented images
   files         N paths, relative to --dataset; the images of an array are named by their row in it
-  splits        N of "train", "val" and "test"
+  splits        N of "train", "val" and "test"; no split is drawn where an evaluation would refuse to draw one
   labels        N positions in class_names, or −1 for an unlabelled image
   class_names   a name for each class
   factor_NAME   N values of each other known factor: text, or numbers if it is continuous; "" or NaN if unknown

@@ -284,6 +284,23 @@ def metrics() -> None:
     print(f"--fast on 10,000 × 2,048 codes with factors of 4, 24 and 183 classes: {seconds:.0f} s")
 
 
+def several_runs() -> None:
+    """Codes with the factors of Cars3D, but 40 cars."""
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        keys = "train_codes", "train_factors", "test_codes", "test_factors"
+        arrays: dict[str, Any] = dict(zip(keys, coded_factors(4000, 10, (4, 12, 40)), strict=True))
+        files = [f"{folder}/{name}.npz" for name in "ab"]
+        for file in files:
+            np.savez(file, **arrays)
+        score = partial(eval_disentangle.score, jobs=2)
+        two, one = race(
+            partial(score, codes=files, out=f"{folder}/two"),
+            partial(score, codes=files[0], out=f"{folder}/one"),
+            repeats=1,
+        )
+    report("scoring on two cores, two runs / one", two, one, most=1.25)
+
+
 def episodes() -> None:
     args = eval_transfer.parse_args("--checkpoint none --dataset none --protocol fewshot --device cpu".split())
     x = torch.rand(1000, 2048)
@@ -300,7 +317,7 @@ def episodes() -> None:
 
 
 _IN_TRAINING = loss, augmentation, search, steps, quicknet, centre_loss, own_transform, health, record
-BENCHMARKS = *_IN_TRAINING, kway, view_change, metrics, episodes
+BENCHMARKS = *_IN_TRAINING, kway, view_change, metrics, several_runs, episodes
 
 
 def main(argv: common.Argv = None) -> None:

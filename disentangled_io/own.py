@@ -137,7 +137,7 @@ class OwnData:
             manifest.alike = np.zeros(len(manifest.source), np.int64)
             manifest.alike[images[0].places] = files.alike[images[0].rows]
         elif not has_factors(self.root):
-            manifest.alike = _lookalikes_in_arrays(images, manifest.checksums)
+            manifest.alike = lookalikes_in_arrays(images, manifest.checksums)
         if is_new:
             exact = bool(self.stores) and self.reader.exact_array_copies
             manifest.groups = _number_groups(manifest, exact, self.reader.few_shot)
@@ -192,7 +192,7 @@ def part_of(manifest: Manifest, images: list[Split], *parts: str) -> Split | Non
 # ---- Groups ----------------------------------------------------------------------------------------------------------
 
 
-def _lookalikes_in_arrays(images: Sequence[Split], checksums: np.ndarray) -> np.ndarray:
+def lookalikes_in_arrays(images: Sequence[Split], checksums: np.ndarray) -> np.ndarray:
     def search() -> list[int]:
         thumbnails = np.zeros((len(checksums), 8, 8), np.uint8)
         for split in images:

@@ -16,6 +16,7 @@ import torch
 from helpers import ROOT, TRAINERS, patterned, run, save_encoder, save_images
 from PIL import Image, ImageOps
 from sklearn.base import clone
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -56,7 +57,7 @@ def test_the_benchmarks_commands_parse():
         if name == "gpu":
             args = module.parse_args([*flags, "--device", "cpu"])
             assert module.choose_checks(common.with_flags(args, device="cuda"))
-        elif name in ("speed", "memory"):
+        elif name in ("speed", "memory", "reading"):
             assert timing.choose(None, module.BENCHMARKS, flags)
         elif name == "peer":
             assert simclr_ipirm.parse_args(flags).arch == "resnet18"
@@ -83,9 +84,40 @@ def training(execute, tiny):
 
 
 def first_fit(execute, tiny):
-    save_images("photos", patterned([0, 1] * 4, 8))
+    for label in range(2):
+        save_images(f"photos/{label}", patterned([label] * 5, 8))
     names = execute(images=torch.rand(2, 3, 8, 8))
     assert names["features"].shape == (2, 512) and names["trained"].sides.shape[1] > 0
+    assert names["scores"]["accuracy"] == names["trained"].results["linear_mean_per_class"]
+
+
+def vicreg(execute, tiny):
+    """The answer runs after two epochs of its own loss on coloured digits, and equals a literal VICReg."""
+    digits = torch.tensor(load_digits().data[:500], dtype=torch.float32) / 16
+    red = torch.rand(500) < 0.5
+    data = torch.cat([digits * red[:, None], digits * ~red[:, None]], 1)
+    model = nn.Sequential(nn.Dropout(0.2), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 32))
+
+    def answer(count):
+        z1, z2 = model(data[:count]), model(data[:count])
+        return execute(all_z1=z1, all_z2=z2, z1=z1, z2=z2, sides=torch.zeros(count, 0), index=torch.arange(count))
+
+    risks, optimizer = answer(10)["vicreg_risks"], torch.optim.Adam(model.parameters())
+    for index in torch.cat([torch.randperm(500), torch.randperm(500)]).split(100):
+        optimizer.zero_grad()
+        simclr_ipirm.ipirm_loss(model(data[index]), model(data[index]), torch.zeros(100, 0), risks, 0.2)[0].backward()
+        optimizer.step()
+    names = answer(500)
+    assert len((names["side"] == red).unique()) == 1 and names["loss"].requires_grad
+
+    z1, z2, theta = names["z1"].detach(), names["z2"].detach(), torch.ones((), requires_grad=True)
+    literal = 25 * nn.functional.mse_loss(theta * z1[red], z2[red])
+    for z in (z1[red], z2[red]):
+        literal += 25 / 2 * (1 - (z.var(0, correction=0) + 1e-4).sqrt()).relu().mean()
+        literal += torch.cov(z.T, correction=0).fill_diagonal_(0).square().sum() / 32
+    loss, penalty = risks(z1, z2, red[:, None].float())
+    assert_close(loss[0], literal / 25)
+    assert_close(penalty[0], torch.autograd.grad(literal / 25, theta)[0].square())
 
 
 def own_loop(execute, tiny):
@@ -160,6 +192,7 @@ CHECKS = {  # for each page, in the order of its blocks
     "README.md": [first_fit],
     "api.md": [training, own_codes, own_loop, export],
     "autoencoders.md": [swapping],
+    "walkthrough.md": [vicreg],
     "shortcuts.md": [weighted_probe, kway_loop],
 }
 BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE) for page in MANUAL}

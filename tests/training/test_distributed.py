@@ -44,6 +44,9 @@ def test_ranks_give_the_answer_of_one_process(tiny, monkeypatch):
         assert torch.equal(torch.load(f"sides{rank}.pt", weights_only=True), checkpoint("whole")["state"]["sides"])
     for name in TRAINERS:
         assert log(f"ranks/{name}")[0]["loss"] == pytest.approx(log(f"single/{name}")[0]["loss"], rel=1e-4), name
+    for name, key in (("tc", "test_elbo"), ("factor", "test_kl")):
+        scores = [json.loads(Path(side, name, "results.json").read_text())[key] for side in ("ranks", "single")]
+        assert scores[0] == pytest.approx(scores[1], rel=1e-3)
     for name, key in (("knn", "accuracy"), ("labels", "accuracy"), ("finetune", "accuracy"), ("codes", "irs")):
         scores = [json.loads(Path(side, name, "results.json").read_text())[key] for side in ("ranks", "single")]
         assert scores[0] == pytest.approx(scores[1], abs=1e-4)
