@@ -4,6 +4,8 @@ For each chosen convolution: drop the filters whose response follows the augment
 rest, and take the filter nearest to each centre. Guided backpropagation (Springenberg et al., 2015) then shows
 which pixels excite it, on the images that excite it most.
 
+The paper does not say how it drops those filters. We drop the half whose variance comes most from the augmentations.
+
 Shapes: N images, B of them in a batch, V augmented views of each, C filters in a layer.
 
   python simclr_ipirm.py --dataset photos/ --arch vgg16 --out runs/vgg

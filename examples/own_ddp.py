@@ -1,4 +1,8 @@
-"""IP-IRM in your own DDP loop. From the repository root: torchrun --nproc_per_node=2 -m examples.own_ddp"""
+"""IP-IRM in your own DDP loop. From the repository root: torchrun --nproc_per_node=2 -m examples.own_ddp
+
+In such a loop, an image's negatives come from its own rank. NCCL gives up waiting for the search after ten minutes, so
+on GPUs pass a longer `timeout` to `init_process_group`, and call `torch.cuda.set_device` first.
+"""
 
 from functools import partial
 from typing import Any

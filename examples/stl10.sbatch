@@ -2,6 +2,9 @@
 # IP-IRM on STL-10 under Slurm, as docs/running.md describes. Submit it from the repository's root, with the Python
 # environment active. Flags before the file's name go to Slurm, and those after it go to simclr_ipirm.py.
 #
+# The job asks for one GPU, for four hours at a time. Shortly before that limit it puts itself back in the queue, which
+# leaves a harmless "got signal: 15" in its log. One that fails, or has saved no epoch since it started, is not requeued.
+#
 #   sbatch examples/stl10.sbatch
 #   sbatch --time=8:00:00 examples/stl10.sbatch --partition none --out runs/stl10-baseline
 #   RANKS_PER_NODE=2 sbatch --gres=none --cpus-per-task=2 --mem=4G examples/stl10.sbatch --dataset cdigits --out runs/demo

@@ -339,3 +339,10 @@ def test_runs_are_scored_at_once_as_each_is_alone_and_their_trees_are_counted():
         together = metrics.score(codes=["a.npz", "b.npz"], jobs=2)["runs"]
     assert [(each.n, each.total) for each in bars if each.desc == "boosting"] == [(100 + 300, 400)] * 2
     assert together[1] == metrics.score(codes="b.npz", jobs=1) and together[0]["mig"] > together[1]["mig"]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_measurement_that_is_mostly_one_value_keeps_the_others_apart(sign):
+    column = sign * np.r_[np.zeros(4850), np.arange(1, 151) / 7]
+    bins = metrics.in_equal_bins(column, like=column)
+    assert len(set(bins[column == 0])) == 1 and set(bins[column == 0]).isdisjoint(bins[column != 0])

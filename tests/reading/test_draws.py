@@ -73,6 +73,13 @@ def test_a_group_that_overshoots_is_passed_over_unless_nothing_would_be_held_out
     assert held_sizes([60, 50]) == [50] and held_sizes([60]) == []
 
 
+def test_no_class_gives_up_most_of_its_images_for_another_s_sake():
+    sizes = [90, 1, 10, 5, 99]
+    split = common.Split.of(np.zeros((205, 1, 1, 1), np.uint8), {"class": np.repeat([0, 1, 0, 0, 1], sizes)})
+    split.groups = np.repeat([0, 0, 1, 2, 2], sizes)
+    assert np.sum(common.hold_out(split, "class")[1].factors["class"] == 0) < 105 / 2
+
+
 def test_patients_whose_files_have_the_same_names_are_not_taken_in_order():
     for patient in range(20):
         save_images(f"set/P{patient:02}/{'ab'[patient % 2]}", blobs(2, patient))
