@@ -72,8 +72,9 @@ def cars_vaes(lab: Lab) -> None:
 
 
 def dsprites(lab: Lab) -> None:
-    """The recipe was chosen on validation images."""
-    compare_vaes(lab, "dsprites", {"β-TCVAE": "vaes --model tc --beta 4 --lr 1e-3"}, 80_000)
+    """The recipe was chosen on validation images. While the capacity is low, position has time to find its axes."""
+    ramp = (lab.args.steps or 80_000) * 7 // 8
+    compare_vaes(lab, "dsprites", {"AnnealVAE": f"vaes --model anneal --capacity 20 --anneal-steps {ramp}"}, 80_000)
 
 
 # ---- DisCont and MIX -------------------------------------------------------------------------------------------------
@@ -96,19 +97,24 @@ def discont(lab: Lab) -> None:
     show_swaps(lab, base, seeded({"DisCont": "discont", "DisCont + swap": "discont --lambda-swap 1"}, base, [0]))
 
 
+SHORT = {  # each takes about 1,250 steps on Sprites. On a CPU, MIX's GroupNorm is slower in bf16.
+    "DisCont": "discont --lr 2e-3 --epochs 20",
+    "MIX": "mix --lr 3e-4 --batch-size 16 --epochs 5 --precision fp32",
+}
+
+
 def figure_2(lab: Lab) -> None:
-    """The informativeness of DisCont and MIX, both at the paper's width and length. It needs a GPU."""
+    """The informativeness of DisCont and MIX, both at a quarter of the paper's width and for equally many steps."""
     for name in ("sprites", "cars3d"):
-        base = f"{lab.dataset(name)} --preset {name} --precision bf16"
-        show_swaps(lab, base, seeded({"DisCont": "discont", "MIX": "mix"}, base, [0]))
+        base = f"{lab.dataset(name)} --preset {name} --width 16"
+        show_swaps(lab, base, seeded(SHORT, base, range(3)))
 
 
 def short_swaps(lab: Lab) -> None:
     base = f"{lab.dataset('sprites')} --preset sprites --width 16"
-    short = "discont --lr 2e-3 --epochs 20"
-    arms = {"DisCont": short, "DisCont + hue + swap": f"{short} --chunks grey+hue flip+rotate+crop --lambda-swap 1"}
-    mix = "mix --lr 3e-4 --batch-size 16 --epochs 5 --precision fp32"  # on a CPU, its GroupNorm is slower in bf16
-    show_swaps(lab, base, seeded(arms, base, [0]) | seeded({"MIX": mix}, base, range(3)))
+    hue = f"{SHORT['DisCont']} --chunks grey+hue flip+rotate+crop --lambda-swap 1"
+    arms = {"DisCont": SHORT["DisCont"], "DisCont + hue + swap": hue}
+    show_swaps(lab, base, seeded(arms, base, [0]) | seeded({"MIX": SHORT["MIX"]}, base, range(3)))
 
 
 def cars(lab: Lab) -> None:

@@ -182,3 +182,11 @@ def test_embed_draws_no_split_that_an_evaluation_would_refuse(more, capsys):
         set(saved["factor_lesion"][rows]) for rows in (saved["splits"] != "train", saved["splits"] == "train")
     )
     assert len(held) == 4 and held.isdisjoint(trained)
+
+
+def test_init_takes_over_the_split_of_a_grouped_run_of_format_6():
+    release.write_data()
+    old = release.STORED[6] / "cohort"
+    run("supervised --dataset cohort --labels cohort.csv --epochs 1 --out next --init", old)
+    today = {name.partition(".")[0] for name in load("cohort", "--labels cohort.csv").test.names()}
+    assert stems("next", "test") == stems(old, "test") != today

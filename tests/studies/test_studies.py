@@ -1,15 +1,18 @@
 """The runner behind docs/results.md, and the other searches that it compares ours with."""
 
 import importlib
+import re
 from argparse import Namespace
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import checkpoint
+from helpers import checkpoint, patterned
 
-from benchmarks import literal, searches
+from benchmarks import literal, results, searches
 from benchmarks.lab import Lab, commit, seeded, show
 
 
@@ -18,11 +21,11 @@ def test_runs_are_kept_and_a_search_can_be_swapped_in(tiny, monkeypatch, capsys)
     lab = Lab(Namespace(out="studies", data_dir="data", precision="auto", tiny=str(tiny)))
     base = f"{lab.dataset('tiny')} --arch mlp --epochs 1 --partition-start 0"
     commands = seeded({"ours": "simclr_ipirm", "other": "simclr_ipirm --search first"}, base, [3])
-    results = lab.run(commands)
-    assert results["other"][0]["partitions"][0]["share"] == 5 / 37 != results["ours"][0]["partitions"][0]["share"]
+    found = lab.run(commands)
+    assert found["other"][0]["partitions"][0]["share"] == 5 / 37 != found["ours"][0]["partitions"][0]["share"]
     assert checkpoint(lab.folder(commands["ours"][0]))["settings"]["seed"] == 3
     assert capsys.readouterr().out.count("running") == 2
-    assert lab.run(commands) == results and not capsys.readouterr().out
+    assert lab.run(commands) == found and not capsys.readouterr().out
     assert f"at commit {commit()}" in Path(f"{lab.folder(commands['ours'][0])}.log").read_text()
 
     lab.args.precision = "bf16"
@@ -54,3 +57,13 @@ def test_a_study_refuses_several_ranks(study, monkeypatch, capsys):
     with pytest.raises(SystemExit) as stop:
         importlib.import_module(f"benchmarks.{study}").main([])
     assert "not under torchrun" in f"{stop.value}{capsys.readouterr().err}" and not Path("runs").exists()
+
+
+def test_a_study_of_vaes_takes_the_steps_that_a_flag_gives(no_pictures, capsys):
+    factors = np.stack([np.arange(80) % 2, np.arange(80) // 2 % 2], 1)
+    np.savez("set.npz", images=patterned(factors[:, 0]), factors=factors)
+    with mock.patch("eval_disentangle.beta_vae_score", return_value=0.0):
+        results.main(["dsprites", "--dsprites", "set.npz", "--steps", "8"])
+    runs = [checkpoint(path.parent) for path in Path("runs/results/fp32").glob("vaes*/checkpoint.pt")]
+    assert [run["state"] for run in runs] == [{"step": 8, "anneal_steps": 7}] * 3
+    assert re.search(r"\| AnnealVAE \| 0\.\d+ ± .*\n\| the encoder, untrained \| 0", capsys.readouterr().out)
