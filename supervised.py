@@ -135,7 +135,8 @@ def score_head(model: Classifier, data: common.Data, args: Args) -> dict[str, fl
     if not (data.label and data.test):
         return {}
     features = common.features(model.encoder, data.test, args, centre=data.centre)
-    scores = common.held_out_accuracies(model.head(features.to(args.device)), data, "head")
+    logits, truth = model.head(features.to(args.device)), torch.from_numpy(data.test.factors[data.label])
+    scores = common.accuracies(logits, truth, "head", data.test.groups, near=data.near)
     headline = "head_top1" if data.published else "head_mean_per_class"
     if data.near_copies:
         scores["accuracy_without_near_copies"] = scores[f"{headline}_without_near_copies"]

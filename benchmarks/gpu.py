@@ -283,7 +283,7 @@ def timed_run(command: str, deterministic: bool = False) -> Timed:
                 start = clock()
             if step == steps:
                 found.update(milliseconds=(clock() - start) / (steps - UNTIMED), unchecked=run.replay.unchecked)
-        if common._replays(settings) and not run.replay.on:
+        if common.Replay(run.model, settings).on and not run.replay.on:  # a new one says whether it was wanted
             raise AssertionError(f"the replay was turned off in epoch {epoch + 1}")
 
     with mock.patch.object(common.Run, "track", timed_track):

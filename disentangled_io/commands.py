@@ -195,7 +195,7 @@ def _as_word(keyword: str, value: Any) -> str:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if not isinstance(value, str | numbers.Number):
-        raise UserError(f"{keyword} takes a path, text or a number, and not a {type(value).__name__}.")
+        raise UserError(f"{keyword} takes text or a number, and not a {type(value).__name__}.")
     return str(value)
 
 

@@ -121,9 +121,9 @@ def test_a_trainer_and_the_evaluation_give_one_knn_score(command, parts, shape, 
     script, flags = command.split(maxsplit=1)
     votes, accuracies = [], common.accuracies
 
-    def noting_votes(scores, labels, name, *rest):
+    def noting_votes(scores, labels, name, *rest, **named):
         votes.extend([scores.argmax(1).tolist()] if name == "knn" else [])
-        return accuracies(scores, labels, name, *rest)
+        return accuracies(scores, labels, name, *rest, **named)
 
     monkeypatch.setattr(common, "accuracies", noting_votes)
     trained = run(script, "--dataset set --image-size 8 --epochs 1 --out run", flags)

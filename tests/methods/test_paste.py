@@ -108,9 +108,9 @@ def test_the_search_takes_a_temperature(name):
 
     assert torch.equal(search(temperature=0.5 if name == "simclr" else 0.2), search())
     assert not torch.equal(search(temperature=0.05), search())
-    for unknown in (dict(risk=block.search_risks), dict(temprature=0.05)):
-        with pytest.raises(TypeError, match=next(iter(unknown))):
-            search(**unknown)
+    assert torch.equal(search(risk=block.search_risks), search())
+    with pytest.raises(TypeError, match="temprature"):
+        search(temprature=0.05)
 
 
 def test_pasted_mixup_learns_the_classes():
