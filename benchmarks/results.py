@@ -72,9 +72,8 @@ def cars_vaes(lab: Lab) -> None:
 
 
 def dsprites(lab: Lab) -> None:
-    """The recipe was chosen on validation images. While the capacity is low, position has time to find its axes."""
-    ramp = (lab.args.steps or 80_000) * 7 // 8
-    compare_vaes(lab, "dsprites", {"AnnealVAE": f"vaes --model anneal --capacity 20 --anneal-steps {ramp}"}, 80_000)
+    """Of the recipes that docs/results.md lists, this one has the best MIG on validation images."""
+    compare_vaes(lab, "dsprites", {"β-TCVAE, β = 10": "vaes --model tc --beta 10 --lr 1e-3"}, 45_000)
 
 
 # ---- DisCont and MIX -------------------------------------------------------------------------------------------------
@@ -113,8 +112,7 @@ def figure_2(lab: Lab) -> None:
 def short_swaps(lab: Lab) -> None:
     base = f"{lab.dataset('sprites')} --preset sprites --width 16"
     hue = f"{SHORT['DisCont']} --chunks grey+hue flip+rotate+crop --lambda-swap 1"
-    arms = {"DisCont": SHORT["DisCont"], "DisCont + hue + swap": hue}
-    show_swaps(lab, base, seeded(arms, base, [0]) | seeded({"MIX": SHORT["MIX"]}, base, range(3)))
+    show_swaps(lab, base, seeded({"DisCont + hue + swap": hue}, base, [0]))
 
 
 def cars(lab: Lab) -> None:

@@ -200,10 +200,10 @@ def test_held_out_classes_that_training_lacks_are_the_novel_ones(dataset):
 
 
 def prepared(*columns):
-    """Each factor's count of rows for each of its classes."""
+    """Each factor's count of training rows for each of its classes."""
     matrix = np.stack(columns, 1)
     factors = eval_disentangle.prepare_factors(matrix[::2], matrix[1::2], list("abcd")[: len(columns)])
-    return [np.bincount(column) for column in np.concatenate(factors[:2]).T]
+    return [np.bincount(column) for column in factors.y.T]
 
 
 def test_many_rare_whole_numbers_are_a_measurement_and_many_common_ones_are_classes():
@@ -215,8 +215,8 @@ def test_many_rare_whole_numbers_are_a_measurement_and_many_common_ones_are_clas
 def test_numbers_beside_text_stay_numbers_and_a_long_tail_gets_bins_of_equal_counts():
     mass = np.random.default_rng(0).lognormal(0, 3, 400)
     assert [each.tolist() for each in prepared(mass, np.array(["ant", "bee"])[np.arange(400) // 200])] == [
-        [20] * 20,
-        [200, 200],
+        [10] * 20,
+        [100, 100],
     ]
 
 

@@ -65,5 +65,5 @@ def test_a_study_of_vaes_takes_the_steps_that_a_flag_gives(no_pictures, capsys):
     with mock.patch("eval_disentangle.beta_vae_score", return_value=0.0):
         results.main(["dsprites", "--dsprites", "set.npz", "--steps", "8"])
     runs = [checkpoint(path.parent) for path in Path("runs/results/fp32").glob("vaes*/checkpoint.pt")]
-    assert [run["state"] for run in runs] == [{"step": 8, "anneal_steps": 7}] * 3
-    assert re.search(r"\| AnnealVAE \| 0\.\d+ ± .*\n\| the encoder, untrained \| 0", capsys.readouterr().out)
+    assert {run["state"]["step"] for run in runs} == {8} and {run["settings"]["seed"] for run in runs} == {0, 1, 2}
+    assert re.search(r"\| β-TCVAE, β = \d+ \| 0\.\d+ ± .*\n\| the encoder, untrained \| 0", capsys.readouterr().out)
