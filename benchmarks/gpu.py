@@ -283,7 +283,8 @@ def timed_run(command: str, deterministic: bool = False) -> Timed:
                 start = clock()
             if step == steps:
                 found.update(milliseconds=(clock() - start) / (steps - UNTIMED), unchecked=run.replay.unchecked)
-        if common.Replay(run.model, settings).on and not run.replay.on:  # a new one says whether it was wanted
+        should_replay = settings.device.startswith("cuda") if settings.replay is None else settings.replay
+        if should_replay and not run.replay.on:
             raise AssertionError(f"the replay was turned off in epoch {epoch + 1}")
 
     with mock.patch.object(common.Run, "track", timed_track):

@@ -285,10 +285,10 @@ def metrics() -> None:
 
 
 def several_runs() -> None:
-    """Codes with the factors of Cars3D, but 40 cars."""
+    """As in Cars3D, one factor has nine tenths of the trees."""
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         keys = "train_codes", "train_factors", "test_codes", "test_factors"
-        arrays: dict[str, Any] = dict(zip(keys, coded_factors(2000, 10, (4, 12, 40)), strict=True))
+        arrays: dict[str, Any] = dict(zip(keys, coded_factors(2000, 10, (2, 3, 40)), strict=True))
         files = [f"{folder}/{name}.npz" for name in "ab"]
         for file in files:
             np.savez(file, **arrays)
