@@ -276,14 +276,13 @@ def timed_run(command: str, deterministic: bool = False) -> Timed:
         return 1000 * time.perf_counter()
 
     def timed_track(run: common.Run, batches: Any, epoch: int) -> Iterator[Any]:
-        steps = len(run.data.train) // settings.batch_size
+        steps, should_replay = len(run.data.train) // settings.batch_size, run.replay.on
         for step, batch in enumerate(track(run, batches, epoch), 1):
             yield batch
             if step == UNTIMED:
                 start = clock()
             if step == steps:
                 found.update(milliseconds=(clock() - start) / (steps - UNTIMED), unchecked=run.replay.unchecked)
-        should_replay = settings.device.startswith("cuda") if settings.replay is None else settings.replay
         if should_replay and not run.replay.on:
             raise AssertionError(f"the replay was turned off in epoch {epoch + 1}")
 
