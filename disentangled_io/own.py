@@ -95,7 +95,7 @@ class OwnData:
         return np.isin(found, checksums[checksums != 0]).sum() > len(sample) / 2
 
     def is_converted(self, then: Manifest) -> bool:
-        """Have these files most of a run's names, suffixes aside, and three in four of those its labels?"""
+        """Do these files have most of a run's names, suffixes aside? Three in four must also have its labels."""
         row_of = {_stem(name): row for row, name in enumerate(then.source)}
         if not then.label or len(row_of.keys() & set(map(_stem, self.names))) <= len(row_of) / 2:
             return False
@@ -103,7 +103,11 @@ class OwnData:
         rows = np.array([row_of.get(_stem(name), -1) for name in now.source])
         labels = np.where(rows >= 0, then.texts(then.label)[rows], "")
         known = labels != ""
-        return any(np.sum(now.texts(name)[known] == labels[known]) > 0.75 * known.sum() for name in now.values)
+        for name in now.values:  # the run's label may be any of today's columns
+            agrees = now.texts(name)[known] == labels[known]
+            if agrees.sum() > 0.75 * known.sum():
+                return True
+        return False
 
     def _sources(self) -> list[str]:
         return self.names + [f"{part} {row}" for part, store in self.stores.items() for row in range(len(store))]
