@@ -2,13 +2,14 @@
 
 import csv
 import hashlib
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import release
-from helpers import checkpoint, load, refused, run, save_encoder, save_images
+from helpers import ROOT, checkpoint, load, refused, run, save_encoder, save_images
 from PIL import Image
 
 import common
@@ -190,3 +191,24 @@ def test_init_takes_over_the_split_of_a_grouped_run_of_format_6():
     run("supervised --dataset cohort --labels cohort.csv --epochs 1 --out next --init", old)
     today = {name.partition(".")[0] for name in load("cohort", "--labels cohort.csv").test.names()}
     assert stems("next", "test") == stems(old, "test") != today
+
+
+def test_the_changelog_s_step_gives_a_table_the_split_of_format_6():
+    release.write_data()
+    old = release.STORED[6] / "cohort"
+    side = {stem: part for part in ("train", "test") for stem in stems(old, part)}
+    header, *rows = Path("cohort.csv").read_text().splitlines()
+    rows = [f"{row},{side[Path(row.split(',')[0]).stem]}" for row in rows]
+    Path("joined.csv").write_text("\n".join([f"{header},split", *rows]))
+    run(LEARN, "--dataset cohort --labels joined.csv --out next")
+    assert stems("next", "test") == stems(old, "test")
+
+
+def test_the_changelog_s_step_gives_arrays_the_split_of_format_6():
+    release.write_data()
+    old = release.STORED[6] / "twins"
+    run("embed --dataset twins.npz --out features --checkpoint", old)
+    (step,) = re.findall(r"`(saved\[.*?)`", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"))
+    np.savez("joined.npz", **np.load("twins.npz"), split=eval(step, {"saved": np.load("features/embeddings.npz")}))
+    held = [str(row) for row, part in enumerate(checkpoint(old)["dataset"]["split"].split("\0")) if part == "held"]
+    assert load("joined.npz").test.names() == held != load("twins.npz").test.names()
