@@ -9,6 +9,8 @@ Row i of each array describes the same image, and the rows run through train, va
   class_names   a name for each class
   factor_NAME   N values of each other known factor: text, or numbers if it is continuous; "" or NaN if unknown
 
+It scores nothing, so where several columns could be the class it takes the first, and it asks about no group.
+
   python embed.py --checkpoint runs/photos --dataset photos/
   python embed.py --checkpoint runs/photos --dataset query.jpg
   python embed.py --checkpoint hf:facebook/dinov2-small --dataset photos/ --labels labels.csv

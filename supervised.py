@@ -20,7 +20,10 @@ from torch import Tensor
 
 
 def draw_partners(labels: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    """For each of a batch's B images: the row of its partner x′, and its own share λ."""
+    """For each of a batch's B images: the row of its partner x′, and its own share λ.
+
+    A share for each image has less variance than one for the whole batch.
+    """
     partner = torch.randperm(len(labels), device=labels.device)
     concentration = torch.full((len(labels),), float(alpha), device=labels.device)
     share = torch.distributions.Beta(concentration, concentration, validate_args=False).sample()
@@ -90,7 +93,7 @@ def gradients(
 
 
 def learning_rate(epoch: int, progress: float, args: Args) -> float:
-    """The paper's Adam takes a tenth after 60% of the epochs, and a tenth of that after 80%."""
+    """The paper's Adam slows after 60% and 80% of the epochs. It does not say by how much, and we take a tenth."""
     if args.optimizer == "muon":
         return args.lr * common.muon_schedule(progress)
     drops = sum(epoch >= share * args.epochs for share in (0.6, 0.8))

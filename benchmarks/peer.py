@@ -1,7 +1,8 @@
 """An epoch of our command beside one of lightly's SimCLR, with the same encoder, images, batch and precision.
 
   pip install ".[peer]"
-  python -m benchmarks.peer --dataset cifar10/ --arch resnet18 --limit 512 --batch-size 128
+  python -m benchmarks.peer --dataset flowers/ --image-size 32 --arch resnet18 --limit 256 --batch-size 128 \\
+      --epochs 2 --partition random --precision fp32
 
 It takes the flags of simclr_ipirm.py, and wants a quiet machine. Each side has a process of its own, and the best of
 its epochs counts. lightly gets channels-last weights, as ours has, and the better of 0 and --workers loader workers.

@@ -3,6 +3,7 @@
 It runs IP-IRM's partition search (Eq. 3) on frozen features. After each partition it removes from the features the
 direction that tells the two sides apart, so that the next search has to find something else. Labels, if there are
 any, only describe what was found. For one factor with several values, such as four styles, --groups runs k-means.
+Since nothing is scored, the first of several columns that could be the class is taken, and no group is asked for.
 
   python examples/find_splits.py photos/
   python examples/find_splits.py photos/ --max-ratio 10 --checkpoint hf:facebook/dinov2-small

@@ -2,6 +2,12 @@
 # IP-IRM on STL-10 under Slurm, as docs/running.md describes. Submit it from the repository's root, with the Python
 # environment active. Flags before the file's name go to Slurm, and those after it go to simclr_ipirm.py.
 #
+# First download the data, to folders that every node can see. The cache will take 6.2 GB, and each rank needs 2.9 GB of
+# memory for the images.
+#
+#   export IPIRM_DATA=/scratch/$USER/data IPIRM_CACHE=/scratch/$USER/cache
+#   python -c "import common, simclr_ipirm as s; common.load_data(s.parse_args(['--dataset', 'stl10', '--device', 'cpu']))"
+#
 # The job asks for one GPU, for four hours at a time. Shortly before that limit it puts itself back in the queue, which
 # leaves a harmless "got signal: 15" in its log. One that fails, or has saved no epoch since it started, is not requeued.
 #
