@@ -72,8 +72,12 @@ def cars_vaes(lab: Lab) -> None:
 
 
 def dsprites(lab: Lab) -> None:
-    """Of the recipes that docs/results.md lists, this one has the best MIG on validation images."""
-    compare_vaes(lab, "dsprites", {"β-TCVAE, β = 10": "vaes --model tc --beta 10 --lr 1e-3"}, 45_000)
+    """On validation images, β = 10 had the best MIG, and β = 4 the best of those that use over three dimensions.
+
+    That search tried β from 3 to 10 and five settings of AnnealVAE, in a loop of its own that this does not repeat.
+    """
+    arms = {f"β-TCVAE, β = {beta}": f"vaes --model tc --beta {beta} --lr 1e-3" for beta in (10, 4)}
+    compare_vaes(lab, "dsprites", arms, 45_000)
 
 
 # ---- DisCont and MIX -------------------------------------------------------------------------------------------------

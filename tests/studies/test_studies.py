@@ -66,4 +66,7 @@ def test_a_study_of_vaes_takes_the_steps_that_a_flag_gives(no_pictures, capsys):
         results.main(["dsprites", "--dsprites", "set.npz", "--steps", "8"])
     runs = [checkpoint(path.parent) for path in Path("runs/results/fp32").glob("vaes*/checkpoint.pt")]
     assert {run["state"]["step"] for run in runs} == {8} and {run["settings"]["seed"] for run in runs} == {0, 1, 2}
-    assert re.search(r"\| β-TCVAE, β = \d+ \| 0\.\d+ ± .*\n\| the encoder, untrained \| 0", capsys.readouterr().out)
+    assert sorted(run["settings"]["beta"] for run in runs) == [4, 4, 4, 10, 10, 10]
+    assert re.search(
+        r"(\| β-TCVAE, β = \d+ \| 0\.\d+ ± .*\n){2}\| the encoder, untrained \| 0", capsys.readouterr().out
+    )
