@@ -9,7 +9,7 @@ Row i of each array describes the same image, and the rows run through train, va
   class_names   a name for each class
   factor_NAME   N values of each other known factor: text, or numbers if it is continuous; "" or NaN if unknown
 
-It scores nothing, so where several columns could be the class it takes the first, and it asks about no group.
+This script scores nothing. So if several columns could be the class it takes the first, and it never asks for --group.
 
   python embed.py --checkpoint runs/photos --dataset photos/
   python embed.py --checkpoint runs/photos --dataset query.jpg

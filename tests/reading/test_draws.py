@@ -14,6 +14,7 @@ from PIL import Image
 
 import common
 from disentangled_io import copies, own
+from disentangled_io.manifest import from_stored
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 LEARN = "supervised --arch pixels --epochs 1"
@@ -210,5 +211,5 @@ def test_the_changelog_s_step_gives_arrays_the_split_of_format_6():
     run("embed --dataset twins.npz --out features --checkpoint", old)
     (step,) = re.findall(r"`(saved\[.*?)`", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"))
     np.savez("joined.npz", **np.load("twins.npz"), split=eval(step, {"saved": np.load("features/embeddings.npz")}))
-    held = [str(row) for row, part in enumerate(checkpoint(old)["dataset"]["split"].split("\0")) if part == "held"]
+    held = [str(row) for row in np.flatnonzero(from_stored(checkpoint(old)["dataset"]).split == "held")]
     assert load("joined.npz").test.names() == held != load("twins.npz").test.names()
